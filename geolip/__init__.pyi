@@ -1,0 +1,14 @@
+from .rules import check_choice as check_choice
+from .rules import check_count as check_count
+from .rules import check_range as check_range
+from .rules import precise as precise
+from .rules import no_autocast as no_autocast
+from .rules import Layer as Layer
+from .rules import undecayed_parameters as undecayed_parameters
+from .rules import param_groups as param_groups
+from .sphere import normalize as normalize
+from .sphere import cosines as cosines
+from .sphere import tangent as tangent
+from .sphere import angle as angle
+from .sphere import slerp as slerp
+from .sphere import GeometricAutograd as GeometricAutograd
