@@ -17,7 +17,7 @@ from torch import Tensor
 from .rules import check_count, check_range, no_autocast, precise
 from .sphere import angle, normalize
 
-# %% ../nbs/12_geometry.ipynb #c03
+# %% ../nbs/12_geometry.ipynb #c08
 def cayley_menger_vol2(
     points: Tensor | np.ndarray,  # `(B, N, D)`: B simplices, each of N vertices
 ) -> Tensor:  # `(B,)`
@@ -31,7 +31,7 @@ def cayley_menger_vol2(
         squared = torch.linalg.det(edges @ edges.mT).clamp_min(0)
     return squared * (edges.shape[-2] <= edges.shape[-1])  # more edges than dimensions: exactly flat
 
-# %% ../nbs/12_geometry.ipynb #c04
+# %% ../nbs/12_geometry.ipynb #c11
 def random_simplices(
     n_rows: int,  # How many rows there are to choose from
     n_samples: int,
@@ -45,37 +45,33 @@ def random_simplices(
     first = n_rows - n_points
     picks = torch.randint(2**62, (n_points, n_samples), generator=generator, device=source)
     picks = picks % torch.arange(first + 1, n_rows + 1, device=source)[:, None]
-    for j in range(1, n_points):
-        picks[j].masked_fill_((picks[:j] == picks[j]).any(0), first + j)
+    for j, pick in enumerate(picks.unbind()[1:], 1):
+        pick.masked_fill_((picks[:j] == pick).any(0), first + j)
     return picks.T.to(device)
 
-# %% ../nbs/12_geometry.ipynb #c05
-def _heights(points: Tensor) -> tuple[Tensor, Tensor]:
-    "Each later vertex's height over the face before it, and the height that rounding alone could give."
-    origin, others = points.split([1, points.shape[-2] - 1], -2)
-    edges = others - origin
-    with no_autocast(edges):
-        gram = edges @ edges.mT
-    rounding = 4 * torch.finfo(gram.dtype).eps * gram.detach().diagonal(0, -2, -1).sum(-1, keepdim=True) + 1e-14
-    factor, _ = torch.linalg.cholesky_ex(gram + torch.diag_embed(rounding.expand(gram.shape[:-1])))
-    return factor.diagonal(0, -2, -1), rounding[..., 0].sqrt()
-
-
+# %% ../nbs/12_geometry.ipynb #c13
 def volume_cv(
-    points: Tensor,  # `(S, N, D)`: S simplices with vertices on the unit sphere
+    edges: Tensor,  # `(S, r, D)`: the edges of S simplices whose vertices are on the unit sphere
     batched: bool = True,  # False takes one simplex at a time
 ) -> tuple[Tensor, Tensor]:  # Both 0-d. The first is finite and differentiable, but means nothing if the second is true
     "The std / mean of the simplices' volumes, and whether they are too flat to have any."
-    points = precise(points)
-    if batched:
-        heights, rounding = _heights(points)
-    else:
-        heights, rounding = (torch.stack(each) for each in zip(*map(_heights, points), strict=True))
+    edges = precise(edges)
+    with no_autocast(edges):
+        heights, noise = _heights(edges) if batched else map(torch.stack, zip(*map(_heights, edges), strict=True))
     share = heights.log().sum(-1).softmax(0)  # volume / total volume, with no underflow
-    flat = (share.detach() * rounding / heights.detach()[:, -1]).sum() > 1 / (points.shape[1] + 1)
+    flat = (share * noise / heights[:, -1]).sum() > 1 / (edges.shape[1] + 2)
     return share.std() * len(share), flat
 
-# %% ../nbs/12_geometry.ipynb #c06
+
+def _heights(edges: Tensor) -> tuple[Tensor, Tensor]:
+    "Each vertex's height over the face before it, and the height that rounding alone could give."
+    gram = edges @ edges.mT
+    lengths = gram.diagonal(0, -2, -1)
+    noise = lengths.detach().sum(-1, keepdim=True).mul_(4 * torch.finfo(gram.dtype).eps).add_(1e-14)
+    lengths += noise  # now even a flat simplex has a Cholesky factor
+    return torch.linalg.cholesky_ex(gram).L.diagonal(0, -2, -1), noise.squeeze(-1).sqrt()
+
+# %% ../nbs/12_geometry.ipynb #c16
 def as_rows(
     x: Tensor | np.ndarray,  # `(N, D)`
     name: str = "emb",  # The argument's name, for messages
@@ -89,13 +85,14 @@ def as_rows(
     if x.ndim != 2 or x.numel() == 0:
         raise ValueError(f"{name} must have shape (rows, dim) and not be empty; got {tuple(x.shape)}")
     x = precise(x.detach())
-    low, high = map(float, x.aminmax())
-    if not (math.isfinite(low) and math.isfinite(high)):
-        raise ValueError(f"{name} has NaN or infinite values in {int((~x.isfinite().all(1)).sum())} of {len(x)} rows")
-    peak = max(-low, high)
-    return x if peak == 0 or 1e-6 < peak < 1e12 else x / peak
+    flat = x.flatten()
+    if 1e-12 < flat.dot(flat).item() / len(x) < 1e24:  # one quick pass clears ordinary input
+        return x
+    if bad := int((~x.isfinite().all(1)).sum()):
+        raise ValueError(f"{name} has NaN or infinite values in {bad} of {len(x)} rows")
+    return x / x.abs().max() if x.any() else x
 
-
+# %% ../nbs/12_geometry.ipynb #c17
 def cv_metric(
     emb: Tensor | np.ndarray,  # `(N, D)`; only the rows' directions count
     n_samples: int = 200,  # How many simplices to draw
@@ -111,8 +108,8 @@ def cv_metric(
     if len(emb) < n_points:
         return math.nan
     picks = random_simplices(len(emb), n_samples, n_points, generator, emb.device)
-    points = normalize(emb.index_select(0, picks.flatten()).cpu().double())
-    cv, flat = volume_cv(points.unflatten(0, picks.shape), batched)
+    points = normalize(emb.index_select(0, picks.flatten())).view(n_samples, n_points, -1)
+    cv, flat = volume_cv(points.diff(dim=1).cpu().double(), batched)  # a path through the vertices spans them too
     return math.nan if flat else cv.item()
 
 
@@ -127,7 +124,7 @@ def cv_multi_scale(
     emb = as_rows(emb)
     return {n_points: cv_metric(emb, n_samples, n_points, generator=generator) for n_points in scales}
 
-# %% ../nbs/12_geometry.ipynb #c07
+# %% ../nbs/12_geometry.ipynb #c20
 def cv_uniform(
     dim: float,  # The length of an embedding; it need not be whole
     n_points: int = 5,
@@ -164,7 +161,7 @@ def cv_dimension(cv: float, n_points: int = 5) -> float:
         return math.inf
     return float(brentq(lambda dim: cv_uniform(dim, n_points) - cv, low, high))
 
-# %% ../nbs/12_geometry.ipynb #c08
+# %% ../nbs/12_geometry.ipynb #c26
 def effective_rank(
     emb: Tensor | np.ndarray,  # `(N, D)`; only the rows' directions count
 ) -> float:

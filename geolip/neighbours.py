@@ -17,19 +17,14 @@ from .geometry import as_rows
 from .rules import check_choice, check_count, check_range, no_autocast
 from .sphere import angle, cosines, normalize
 
-# %% ../nbs/13_neighbours.ipynb #c03
+# %% ../nbs/13_neighbours.ipynb #c06
 def _keep_best(best: Tensor, index: Tensor, cos: Tensor, start: int) -> None:
     "Merge a tile of cosines, whose first column is reference row `start`, into the running `best` and `index`."
     k = best.shape[1]
     rows = (cos.amax(1) > best[:, -1]).nonzero()[:, 0]  # only these can gain a neighbour
-    cos = cos[rows]
-    if k == 1:
-        best[rows], where = cos.max(1, keepdim=True)
-        index[rows] = where + start
-    else:
-        found, where = cos.topk(min(k, cos.shape[1]))
-        best[rows], order = torch.cat([best[rows], found], 1).topk(k)
-        index[rows] = torch.cat([index[rows], where + start], 1).gather(1, order)
+    candidates = torch.cat([best[rows], cos[rows]], 1)
+    best[rows], place = candidates.max(1, keepdim=True) if k == 1 else candidates.topk(k)
+    index[rows] = torch.where(place < k, index[rows].gather(1, place.clamp_max(k - 1)), place + (start - k))
 
 
 def nearest_neighbours(
@@ -37,12 +32,12 @@ def nearest_neighbours(
     reference: Tensor | np.ndarray | None = None,  # `(M, D)`; if not given, each query's fellow rows
     k: int = 1,
     *,
-    tile: int | None = None,  # Rows compared at a time: 1,024 on a CPU and 8,192 elsewhere
+    tile: int | None = None,  # Rows compared at a time: 768 on a CPU and 8,192 elsewhere
 ) -> tuple[Tensor, Tensor]:  # Cosines and row numbers, both `(N, k)`, nearest first
     "The `k` reference rows at the smallest angles from each query, found exactly and in linear memory."
     query, own = as_rows(query, "query"), reference is None
     reference = query if reference is None else as_rows(reference, "reference").to(query.device)
-    tile = (1024 if query.is_cpu else 8192) if tile is None else tile
+    tile = (768 if query.is_cpu else 8192) if tile is None else tile
     check_count("k", k)
     check_count("tile", tile)
     if reference.shape[1] != query.shape[1]:
@@ -62,7 +57,7 @@ def nearest_neighbours(
             _keep_best(best[i : i + tile], index[i : i + tile], cos, j)
     return best.clamp_(-1, 1), index
 
-# %% ../nbs/13_neighbours.ipynb #c04
+# %% ../nbs/13_neighbours.ipynb #c10
 def _labels(labels: Tensor | ArrayLike, n_rows: int, name: str) -> np.ndarray:
     labels = np.asarray(labels.detach().cpu() if isinstance(labels, Tensor) else labels)
     if labels.shape != (n_rows,):
@@ -96,7 +91,7 @@ def knn_accuracy(
     winner = votes.gather(1, support.argmax(1, keepdim=True))[:, 0]  # argmax takes the first of equals
     return float(np.mean(names[winner.numpy()] == truth))
 
-# %% ../nbs/13_neighbours.ipynb #c05
+# %% ../nbs/13_neighbours.ipynb #c14
 def anchor_use(
     nearest: Tensor | np.ndarray,  # Each embedding's nearest anchor, in any shape
     n_anchors: int,
@@ -115,7 +110,7 @@ def anchors_in_use(nearest: Tensor | np.ndarray, n_anchors: int) -> int:
     "How many anchors are nearest to at least one embedding."
     return int(anchor_use(nearest, n_anchors).count_nonzero())
 
-
+# %% ../nbs/13_neighbours.ipynb #c16
 def share_near_anchor(
     emb: Tensor | np.ndarray,  # `(N, D)`
     anchors: Tensor | np.ndarray,  # `(A, D)`
@@ -129,7 +124,7 @@ def share_near_anchor(
     blocks = zip(emb.split(4096), nearest.split(4096), strict=True)
     return sum(int((angle(normalize(rows), anchors[at]) <= radius).sum()) for rows, at in blocks) / len(emb)
 
-# %% ../nbs/13_neighbours.ipynb #c06
+# %% ../nbs/13_neighbours.ipynb #c21
 def compartment_correlation(
     patchwork: Tensor | np.ndarray,  # `(N, n_comp * d_comp)`, a `Patchwork`'s output
     n_comp: int,

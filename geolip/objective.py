@@ -27,7 +27,7 @@ from geolip.losses import (
 from .rules import check_choice, check_range, precise
 from .sphere import cosines, normalize
 
-# %% ../nbs/15_objective.ipynb #c03
+# %% ../nbs/15_objective.ipynb #c05
 class CoreOutput(TypedDict):
     "What the model computes for N rows. Only `cos`, `triangulation` and `assignment` carry gradient to the anchors."
 
@@ -42,15 +42,7 @@ class CoreOutput(TypedDict):
     patchwork: Tensor  # (N, n_comp * d_comp)
     bridge: Tensor  # (N, A) the patchwork's guess at the assignment, as logits
 
-# %% ../nbs/15_objective.ipynb #c04
-LOSS_DOMAINS = {
-    "external": ("ce", "nce_emb"),
-    "geometric": ("nce_pw", "bridge"),
-    "internal": ("assign", "assign_nce", "nce_tri", "attract", "cv", "spread"),
-}
-_STATISTICS = ("accuracy", "nce_accuracy", "bridge_agreement", "assign_entropy", "nearest_cos")
-
-# %% ../nbs/15_objective.ipynb #c05
+# %% ../nbs/15_objective.ipynb #c09
 def _contrastive_terms(
     output: CoreOutput,
     targets: Tensor,
@@ -82,7 +74,15 @@ def _contrastive_terms(
         terms["nce_accuracy"] = matching_accuracy(logits["nce_emb"], labels, paired)
     return terms
 
+# %% ../nbs/15_objective.ipynb #c11
+LOSS_DOMAINS = {
+    "external": ("ce", "nce_emb"),
+    "geometric": ("nce_pw", "bridge"),
+    "internal": ("assign", "assign_nce", "nce_tri", "attract", "cv", "spread"),
+}
+_STATISTICS = ("accuracy", "nce_accuracy", "bridge_agreement", "assign_entropy", "nearest_cos")
 
+# %% ../nbs/15_objective.ipynb #c12
 def _weighted_sums(found: dict[str, Tensor], weights: dict[str, float]) -> tuple[Tensor, dict[str, Tensor]]:
     "The total, and the detached parts. What was not computed reads 0."
     zero = torch.zeros_like(found["accuracy"])
@@ -96,7 +96,7 @@ def _weighted_sums(found: dict[str, Tensor], weights: dict[str, float]) -> tuple
         total, parts[domain] = total + subtotal, subtotal.detach()
     return total, parts
 
-# %% ../nbs/15_objective.ipynb #c06
+# %% ../nbs/15_objective.ipynb #c13
 def three_domain_loss(
     output: CoreOutput,  # Of one view (B rows), or of two (2B rows, first view first)
     targets: Tensor,  # `(B,)` class numbers
@@ -146,7 +146,7 @@ def three_domain_loss(
     if w_attract > 0:
         found["attract"], found["nearest_cos"] = attraction_loss(cos)
     if w_cv > 0:
-        found["cv"] = cv_loss(output["embedding"], cv_target)
+        found["cv"] = cv_loss(output["embedding"], cv_target, normalize=False)
     if w_spread > 0:
         found["spread"] = spread_loss(constellation.anchors)
     return _weighted_sums(found, weights)
