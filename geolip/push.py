@@ -34,9 +34,12 @@ def share_anchors(
 ) -> Tensor:  # `(A,)` the centroid that each anchor serves
     "Share the anchors evenly among the centroids, with the largest total cosine."
     n_anchors, n_classes = cos.shape
-    cost = -cos.detach().cpu().double().repeat(1, -(-n_anchors // n_classes))
-    cost[:, n_anchors // n_classes * n_classes :] += 3  # the spare seats
-    seats = linear_sum_assignment(cost.numpy())[1]
+    n_seats = -(-n_anchors // n_classes) * n_classes
+    cost = torch.empty(n_seats if n_anchors > n_classes else n_anchors, n_seats, dtype=torch.float64, device="cpu")
+    cost[:n_anchors].view(n_anchors, -1, n_classes).copy_(-cos.detach()[:, None])
+    cost[n_anchors:, :-n_classes], cost[n_anchors:, -n_classes:] = torch.inf, 0
+    cost[:n_anchors, -n_classes:] += 0.01  # adds the same to every seating, but leaves the stand-ins less to rearrange
+    seats = linear_sum_assignment(cost.numpy())[1][:n_anchors]
     return torch.as_tensor(seats % n_classes, device=cos.device)
 
 # %% ../nbs/08_push.ipynb #c13
@@ -58,17 +61,17 @@ def anchor_targets(
     return delta.cos() * centre + delta.sin() * normalize(tangent(reflected, centre))
 
 # %% ../nbs/08_push.ipynb #c16
+def _nearest(emb: Tensor, anchors: Tensor) -> Tensor:
+    if not emb.is_cpu:
+        return cosines(emb, anchors).argmax(1)
+    image = emb.contiguous()[None, :, None].permute(0, 3, 1, 2)  # one pixel per row, channels last
+    products = F.conv2d(image, anchors[..., None, None])[0, :, :, 0].T
+    return torch.from_numpy(products.numpy().argmax(1))
+
+
 def _use(emb: Tensor, anchors: Tensor) -> Tensor:
-    # A row's length does not change which anchor is nearest. Blocks of rows keep the cosines in cache.
-    nearest = torch.cat([cosines(block, anchors).max(1).indices for block in emb.split(1024)])
+    nearest = torch.cat([_nearest(block, anchors) for block in emb.split(2048)])  # blocks bound the memory
     return nearest.bincount(minlength=len(anchors)).to(anchors) * (len(anchors) / len(emb))
-
-
-def _check_batch(emb: Tensor, labels: Tensor, dim: int) -> None:
-    if emb.ndim != 2 or emb.shape[1] != dim or labels.shape != emb.shape[:1]:
-        raise ValueError(f"emb must be (N, {dim}) and labels (N,); got {tuple(emb.shape)} and {tuple(labels.shape)}")
-    if labels.is_floating_point():
-        raise ValueError(f"labels must be integers; got {labels.dtype}")
 
 # %% ../nbs/08_push.ipynb #c19
 _SHARED_OPTIONS = {"spread": 0.1, "decay": 0.9, "dead_below": 0.1}
@@ -88,6 +91,13 @@ def _settle_options(strategy: str, given: dict[str, float]) -> dict[str, float]:
         check_choice(f"an option of the {strategy!r} push", name, defaults)
         check_range(name, value, 0, 1, {"spread": "(]", "decay": "[)"}.get(name, "[]"))
     return defaults | given
+
+
+def _check_batch(emb: Tensor, labels: Tensor, dim: int) -> None:
+    if emb.ndim != 2 or emb.shape[1] != dim or labels.shape != emb.shape[:1]:
+        raise ValueError(f"emb must be (N, {dim}) and labels (N,); got {tuple(emb.shape)} and {tuple(labels.shape)}")
+    if labels.is_floating_point():
+        raise ValueError(f"labels must be integers; got {labels.dtype}")
 
 # %% ../nbs/08_push.ipynb #c21
 class AnchorPush(Layer):
@@ -152,8 +162,8 @@ class AnchorPush(Layer):
             drift, left = angle(anchors, moved), angle(moved, targets).mean()
             speed = self.momentum.norm(dim=1).mean() * (1 - self.options["decay"])
             self.summary.copy_(torch.stack([drift.mean(), left, speed, dead.to(use).mean()]))
-        figures = drift.mean(), drift.max(), left, use.min(), use.max(), (use > 0).sum(), dead.sum(), len(centroids)
-        return dict(zip(_FIGURES, map(float, figures), strict=True))
+        figures = drift.mean(), drift.max(), left, use.min(), use.max(), (use > 0).sum(), dead.sum()
+        return dict(zip(_FIGURES, [*map(float, figures), float(len(centroids))], strict=True))
 
     def statistics(self) -> Tensor:
         "Of the last push: mean drift, mean angle left to go, mean momentum times `1 - decay`, and the share of dead."
