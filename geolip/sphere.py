@@ -34,7 +34,7 @@ def cosines(
 def tangent(v: Tensor, at: Tensor) -> Tensor:
     "The part of `v` that is tangent to the sphere at the unit vector `at`."
     v, at = precise(v), precise(at)
-    return v - (v * at).sum(-1, keepdim=True) * at
+    return torch.addcmul(v, (v * at).sum(-1, keepdim=True), at, value=-1)
 
 
 def angle(a: Tensor, b: Tensor) -> Tensor:
@@ -45,16 +45,20 @@ def angle(a: Tensor, b: Tensor) -> Tensor:
 # %% ../nbs/01_sphere.ipynb #c12
 def slerp(
     a: Tensor,  # `(..., D)` unit rows, reached at `t = 0`
-    b: Tensor,  # `(..., D)` unit rows, reached at `t = 1`
+    b: Tensor,  # `(..., D)` non-zero rows, whose direction is reached at `t = 1`
     t: Tensor | float,  # A number, or a tensor that broadcasts against `(..., 1)`
 ) -> Tensor:
     "The point a share `t` of the way along the shortest arc from `a` to `b`."
-    a, b = precise(a), precise(b)
-    half = (angle(a, b)[..., None] / 2).clamp_min(1e-4)
-    least_used_axis = torch.zeros_like(a).scatter(-1, a.abs().argmin(-1, keepdim=True), 1.0)
-    middle = normalize(torch.where(half > torch.pi / 2 - 1e-4, tangent(least_used_axis, a), a + b))
-    turn = (2 * t - 1) * half
-    return normalize(turn.cos() * middle + turn.sin() / (2 * half.sin()) * (b - a))
+    a = normalize(a)
+    both = a + b  # has the same tangent part as `b`, and loses no digits when `b` is nearly opposite
+    along = (both * a).sum(-1, keepdim=True)
+    cos, w = along - 1, torch.addcmul(both, along, a, value=-1)
+    opposite = torch.linalg.vector_norm(w.detach(), dim=-1, keepdim=True) < -1e-5 * cos.detach()
+    speck = tangent(torch.zeros_like(a).scatter(-1, a.abs().argmin(-1, keepdim=True), 1e-12), a)
+    w = w.masked_fill(opposite, 0) + speck
+    sin = torch.linalg.vector_norm(w, dim=-1, keepdim=True)
+    turn = t * torch.atan2(sin, cos)
+    return torch.addcmul(turn.cos() * a, turn.sin() / sin, w)
 
 # %% ../nbs/01_sphere.ipynb #c16
 class GeometricAutograd(torch.autograd.Function):
