@@ -150,7 +150,7 @@ def test_evenly_used_anchors_are_not_dead():
 
 @strategies
 def test_every_option_changes_the_result(strategy):
-    start, emb, labels = scene(n_classes=30)
+    start, emb, labels = scene(n_classes=8)
 
     def run(**options):
         constellation, push = copy.deepcopy(start), AnchorPush(strategy, 12, 8, **options)
