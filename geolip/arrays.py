@@ -61,6 +61,8 @@ def name_labels(labels: np.ndarray, classes: Sequence[str] | None) -> np.ndarray
     if classes is None or labels.dtype.kind == "U":
         return labels
     if labels.min() < 0 or labels.max() >= len(classes):
+        if np.isin(labels.astype(str), classes).all():  # `classes` lists the values themselves, as `np.unique(y)` does
+            return labels.astype(str)
         raise ValueError(f"labels run from {labels.min()} to {labels.max()}, but there are {len(classes)} class names")
     return np.array(classes)[labels]
 
@@ -244,6 +246,6 @@ def measure(
     mean, std = origin[:, 0] + total / count, np.sqrt((squares / count - (total / count) ** 2).clip(0))
     plan = replace(plan, mean=tuple(mean / unit), std=tuple(std / unit))
     if limits and plan.is_image:
-        found = np.concatenate([extremes(part) for part in _spaced(x, 2**24)], 1)
-        return replace(plan, limits=(found.min(), found.max()))
+        lows, highs = np.concatenate([extremes(part) for part in _spaced(x, 2**24)], 1)
+        return replace(plan, limits=(lows.min(), highs.max()), spread=float(np.median(highs - lows)))
     return plan

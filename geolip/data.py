@@ -23,7 +23,7 @@ import platformdirs
 from filelock import FileLock
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, StackDataset
 
 from geolip.arrays import (
     Part,
@@ -97,8 +97,8 @@ def _download(name: str, data_root: str | os.PathLike[str] | None) -> dict[str, 
     return arrays | {"classes": train.classes}
 
 
-def _locate(source: Any, data_root: str | os.PathLike[str] | None) -> Path | Mapping[str, Any] | Dataset[Any]:
-    "`source` as a folder, a mapping of arrays or a Dataset."
+def _locate(source: Any, data_root: str | os.PathLike[str] | None) -> Path | Mapping[str, Any] | list[Dataset[Any]]:
+    "`source` as a folder, a mapping of arrays, or a list of one or two Datasets."
     if isinstance(source, str) and source in _NAMED:
         return _download(source, data_root)
     if data_root is not None:
@@ -110,9 +110,13 @@ def _locate(source: Any, data_root: str | os.PathLike[str] | None) -> Path | Map
             raise FileNotFoundError(f"no such file or folder: {source} (the named data sets are {', '.join(_NAMED)})")
         return path if path.is_dir() else open_arrays(path)
     if isinstance(source, tuple | list) and len(source) == 2:
-        return {"x": source[0], "y": source[1]}
+        x, y = source
+        if isinstance(x, Dataset) and isinstance(y, Dataset):
+            return [x, y]
+        pictures = isinstance(x, list | tuple) and any(isinstance(item, Image.Image) for item in x)
+        return [StackDataset(x, y)] if pictures else {"x": x, "y": y}
     if isinstance(source, Mapping | Dataset):
-        return source
+        return [source] if isinstance(source, Dataset) else source
     raise ValueError(f"data must be a path, a name, a pair (x, y), a dict or a Dataset; got {type(source).__name__}")
 
 
@@ -170,9 +174,12 @@ def _class_list(labels: np.ndarray, given: list[str] | None) -> list[str]:
 def _parts(
     source: Any, given: Preprocessing | None, size: tuple[int, int] | None, skipped: list[tuple[str, str]]
 ) -> tuple[Part, Part | None, list[str] | None]:
-    if isinstance(source, Dataset):
-        part, classes = dataset_part(source, given, size)
-        return part, None, classes
+    if isinstance(source, list):
+        part, classes = dataset_part(source[0], given, size)
+        if len(source) == 1:
+            return part, None, classes
+        other, its_classes = dataset_part(source[1], given, part.x.shape[1:3])
+        return part, other._replace(labels=name_labels(other.labels, its_classes)), classes
     if isinstance(source, Path):
         files, held_files = list_folder(source)
         if not files:
@@ -199,7 +206,7 @@ def load_data(
 ) -> Data:
     "Load `source` for training."
     check_count("seed", seed, 0)
-    size = None
+    size: Any = None
     if image_size is not None:
         if preprocessing is not None:
             raise ValueError(f"image_size cannot be chosen: the preprocessing fixes the shape at {preprocessing.shape}")
@@ -234,15 +241,16 @@ def load_labelled(
     preprocessing: Preprocessing,  # The run's preprocessing
     *,
     data_root: str | os.PathLike[str] | None = None,
+    skipped: list[tuple[str, str]] | None = None,  # Each unreadable file is added to this list, with the reason
 ) -> Split:
     "Load the held-out part of `source`, or all of it if it has none, to evaluate a trained run."
     source, named = _locate(source, data_root), None
     if isinstance(source, Path):
         files, held_files = list_folder(source)
         encode_labels(np.array(list((held_files or files).values())), classes)
-        part = _read_part(held_files or files, preprocessing, [])
-    elif isinstance(source, Dataset):
-        part, named = dataset_part(source, preprocessing)
+        part = _read_part(held_files or files, preprocessing, [] if skipped is None else skipped)
+    elif isinstance(source, list):
+        part, named = dataset_part(source[-1], preprocessing)
     else:
         *parts, named = array_parts(source)
         part = [part for part in parts if part][-1]
@@ -252,15 +260,19 @@ def load_labelled(
 # %% ../nbs/23_data.ipynb #c26
 def _array_samples(name: str, array: Any, to: Preprocessing) -> Iterator[tuple[str, np.ndarray]]:
     x, channels = array if isinstance(array, Tensor) else np.asanyarray(array), to.shape[-1]
-    picture = x.ndim == 2 or (x.ndim == 3 and (x.shape[2] <= 4 or x.shape[0] == channels > 1 or x.shape == to.shape))
+    picture = x.ndim == 2 or (x.ndim == 3 and (x.shape[2] <= 4 or (channels > 1 and channels in x.shape[::2])))
     if (
         to.is_image
         and x.ndim == 2
         and (min(x.shape) < 4 or x.shape[1] in (math.prod(to.shape), math.prod(to.shape[:2])))
     ):
         raise ValueError(f"{name}: this model takes images of shape {to.shape}, not rows; got shape {tuple(x.shape)}")
-    x = as_samples(x[None] if (picture if to.is_image else x.ndim == 1) else x)
-    convert, step = to.converter(x), max(1, 2**21 // max(math.prod(to.shape), x[0].size))
+    try:
+        x = as_samples(x[None] if (picture if to.is_image else x.ndim == 1) else x)
+        convert = to.converter(x)
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from None
+    step = max(1, 2**21 // max(math.prod(to.shape), x[0].size))
     for start in range(0, len(x), step):
         yield from ((f"{name}[{k}]", sample) for k, sample in enumerate(convert(x[start : start + step]), start))
 

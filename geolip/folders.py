@@ -24,6 +24,7 @@ from typing import Any
 
 import numpy as np
 import platformdirs
+from PIL import Image
 
 from .preprocessing import Preprocessing, chunks, open_image
 
@@ -42,7 +43,7 @@ def canonical(name: str) -> str:
 def _size(path: str) -> tuple[int, int] | None:
     "The upright height and width of an image file, or None if it is not one."
     with suppress(Exception), warnings.catch_warnings(action="ignore"), open_image(path) as image:
-        turned = image.getexif().get(0x0112) in (5, 6, 7, 8)
+        turned = Image.Image.getexif(image).get(0x0112) in (5, 6, 7, 8)  # a PNG's own method would decode it
         return (image.width, image.height) if turned else (image.height, image.width)
     return None
 
@@ -140,7 +141,7 @@ def store_array(
 ) -> np.ndarray | LazyArray:
     "`np.concatenate(batches)`, in bounded memory: a large result lives on disk for as long as it is in use."
     cache = platformdirs.user_cache_path("geolip")
-    file = tempfile.SpooledTemporaryFile(dir=cache)  # noqa: SIM115
+    file = tempfile.SpooledTemporaryFile(dir=str(cache))  # noqa: SIM115
     lock, count, row = threading.Lock(), 0, None
 
     def fetch(rows: np.ndarray) -> np.ndarray:
@@ -191,7 +192,8 @@ def decode(
             paths, samples = files[start : start + 128], {}
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", module="PIL")  # we name the file; Pillow's warnings do not
-                results = list(pool.map(attempt, paths))
+                tiny = all(os.path.exists(path) and os.path.getsize(path) < 1500 for path in paths[::16])
+                results = list(map(attempt, paths) if tiny else pool.map(attempt, paths))
             for k, result in enumerate(results):
                 if isinstance(result, str):
                     _log.warning("skipped %s: %s", paths[k], result)

@@ -120,6 +120,7 @@ class Preprocessing:
     dtype: str = ""  # Of stored samples: "uint8" for pixels (the default for images), "float32" or "float64"
     white: int = 255  # White in the arrays of pixels that were trained on
     limits: tuple[float, ...] | None = None  # The smallest and largest stored value in training, if it was on arrays
+    spread: float = 0.0  # The typical gap between the smallest and largest value within one of those images
 
     def __post_init__(self) -> None:
         if len(self.shape) not in (1, 3):
@@ -157,8 +158,9 @@ class Preprocessing:
             image = ImageOps.exif_transpose(source)
         else:
             with open_image(source) as image:
-                if image.width * image.height > 2**20:
-                    image.draft(None, (int(3 * max(self.shape[:2]) / self.crop),) * 2)
+                if image.width * image.height > 2**20:  # shrink only by a factor that divides both sides
+                    side = max(int(3 * max(self.shape[:2]) / self.crop), min(image.size) // math.gcd(*image.size, 8))
+                    image.draft(None, (side, side))
                 ImageOps.exif_transpose(image, in_place=True)  # decodes, too
         sample = _from_pillow(self, image)
         if self.limits:
@@ -172,7 +174,9 @@ class Preprocessing:
 
     def converter(self, x: Any) -> Callable[[np.ndarray], np.ndarray]:
         "Check all the samples `x`, and return a function that turns any batch of them into stored samples."
-        white = _check_images(self, x) if self.is_image else _check_rows(self, x)
+        white = _check_images(self, x) if self.is_image else None
+        if not self.is_image:
+            _check_rows(self, x)
         return lambda batch: self.convert(batch, white)
 
     def convert(self, batch: np.ndarray, white: int | None) -> np.ndarray:
@@ -227,11 +231,10 @@ def _check_images(to: Preprocessing, x: Any) -> int | None:
         _check_limits(to, np.median(lows) * 255 / white, np.median(highs) * 255 / white)
         return white
     if to.limits and low < high:
-        least, most = to.limits
-        unit_range = low >= 0 and high <= 1 and (least < -0.1 or most > 2)
-        _check_limits(to, np.median(lows), np.median(highs))
-        if unit_range or x.dtype == np.uint8 or high - low < (most - least) / 200:
-            _check_limits(to, low, high, suspect=True)
+        least = to.limits[0]
+        pixels = x.dtype == np.uint8 or (low >= 0 and high <= 1 and (least < -0.1 or to.spread > 2))
+        newly_negative = least >= 0 and np.median(lows) < -to.spread / 4
+        _check_limits(to, np.median(lows), np.median(highs), pixels or newly_negative or high - low < to.spread / 30)
     return None
 
 
@@ -257,7 +260,8 @@ class Normalize(nn.Module):
         unit = 255 if preprocessing.dtype == "uint8" else 1
         dtype = torch.float64 if preprocessing.dtype == "float64" else torch.float32
         self.register_buffer("mean", torch.tensor([m * unit for m in preprocessing.mean], dtype=dtype))
-        self.register_buffer("scale", torch.tensor([s and 1 / (s * unit) for s in preprocessing.std], dtype=dtype))
+        scale = torch.tensor([s and 1 / (s * unit) for s in preprocessing.std], dtype=dtype)
+        self.register_buffer("scale", scale.nan_to_num())  # the inverse of a tiny deviation can overflow
 
     def forward(self, x: Tensor) -> Tensor:
         z = ((x.to(self.mean.dtype) - self.mean) * self.scale).float()

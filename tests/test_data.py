@@ -1,0 +1,348 @@
+import os
+import sys
+from types import SimpleNamespace
+from urllib.error import URLError
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset
+
+from geolip.data import load_data, load_labelled, read_inputs, stratified_split
+from geolip.preprocessing import Normalize, Preprocessing
+
+RNG = np.random.default_rng(0)
+X, ROWS, Y = RNG.integers(0, 256, (30, 10, 12, 3), np.uint8), RNG.normal(size=(30, 5)), np.arange(30) % 3
+BACKBONE = Preprocessing((32, 32, 3), (0.485, 0.456, 0.406), (0.229, 0.224, 0.225), crop=0.875)
+
+
+def standardised(data):
+    return Normalize(data.preprocessing)(torch.from_numpy(data.train.x[:]))
+
+
+class Items(Dataset):
+    def __init__(self, samples, labels=Y):
+        self.items = list(zip(samples, labels, strict=True))
+
+    def __len__(self):
+        return len(self.items)
+
+    def __getitem__(self, k):
+        return self.items[k]
+
+
+def test_bundled_sample():
+    data = load_data()
+    assert (data.train.x.shape, data.val.x.shape) == ((10_000, 28, 28, 1), (2_000, 28, 28, 1))
+    assert (data.classes[0], data.classes[6], data.classes[9]) == ("T-shirt/top", "Shirt", "Ankle boot")
+    assert data.preprocessing.mean + data.preprocessing.std == pytest.approx((0.286, 0.353), abs=0.005)
+    assert not {x.tobytes() for x in data.train.x} & {x.tobytes() for x in data.val.x}
+
+
+@given(st.lists(st.integers(1, 60), min_size=2, max_size=8), st.integers(0, 9))
+def test_split_is_a_stratified_partition(counts, seed):
+    y = np.random.default_rng(seed).permutation(np.repeat(np.arange(len(counts)), counts))
+    kept, held = stratified_split(y, seed)
+    assert sorted([*kept, *held]) == list(range(len(y)))
+    for label, count in enumerate(counts):
+        n = (y[held] == label).sum()
+        assert abs(n - count / 5) < 1 and n < count and (n > 0 or count == 1)
+
+
+def test_split_follows_the_seed_and_statistics_ignore_the_held_out_part():
+    a, b, c = (load_data((ROWS, Y), seed=seed) for seed in (0, 0, 1))
+    assert np.array_equal(a.val.x, b.val.x) and not np.array_equal(a.val.x, c.val.x)
+    np.testing.assert_allclose(a.preprocessing.mean, a.train.x.mean(0))
+    np.testing.assert_allclose(a.preprocessing.std, a.train.x.std(0))
+    data = load_data({"train_x": X, "train_y": Y, "test_x": X // 2, "test_y": Y})
+    np.testing.assert_allclose(data.preprocessing.mean, X.mean((0, 1, 2)) / 255)
+    np.testing.assert_allclose(data.preprocessing.std, X.std((0, 1, 2)) / 255)
+
+
+def test_one_sample_of_each_class_trains_with_a_warning(caplog):
+    data = load_data((X[:3], Y[:3]))
+    assert len(data.train) == len(data.val) == 3 and "none is held out" in caplog.text
+
+
+IMAGES = {
+    "uint8": X,
+    "int64": X.astype(np.int64),
+    "to 1": X / 255,
+    "to 255": X.astype(np.float32),
+    "16 bits": X.astype(np.uint16) * 257,
+    "12 bits": X.astype(np.uint16) * 16,
+    "standardised": (X - 120.0) / 70,
+    "signed": X.astype(np.int16) - 128,
+    "faint": X / 255e3,
+    "to 3": X / 85,
+}
+
+
+@pytest.mark.parametrize("trained", IMAGES)
+def test_any_scale_trains_alike_and_another_is_right_or_refused(trained):
+    data, clean = load_data((IMAGES[trained], Y)), load_data((X, Y))
+    torch.testing.assert_close(standardised(data), standardised(clean))
+    expected = Normalize(clean.preprocessing)(torch.from_numpy(X))
+    for later in {trained, "uint8", "to 1", "standardised"}:
+        try:
+            stored = data.preprocessing.conform(IMAGES[later])
+        except ValueError as error:
+            assert later != trained and ("another scale" in str(error) or "takes pixels" in str(error))
+        else:
+            torch.testing.assert_close(Normalize(data.preprocessing)(torch.from_numpy(stored)), expected)
+
+
+def test_masks_and_small_counts():
+    masks = load_data((X > 127, Y)).preprocessing
+    np.testing.assert_array_equal(masks.conform((X > 127).astype(np.uint8)), (X > 127) * 255)
+    counts = load_data((X // 16 * 1.0, Y)).preprocessing
+    np.testing.assert_array_equal(counts.conform(X // 16), X // 16)
+    with pytest.raises(ValueError, match="another scale"):
+        counts.conform(X // 16 / 15)
+    with pytest.raises(ValueError, match="another scale"):
+        counts.read(Image.fromarray(X[0]))
+
+
+@pytest.mark.parametrize(
+    "x",
+    [
+        ROWS * 1e-8,
+        (ROWS * 1e-30).astype("f4"),
+        (ROWS * 1e30).astype("f4"),
+        ROWS * 1e-3 + 1e6,
+        ROWS * [1e-8, 1, 1e8, 2, 3],
+    ],
+)
+def test_features_of_any_scale(x):
+    z = standardised(load_data((np.hstack([x, np.full_like(x[:, :1], 0.1)]), Y)))
+    torch.testing.assert_close(z[:, :5], standardised(load_data((ROWS, Y))))
+    assert not z[:, 5].any()
+
+
+def test_rows_that_do_not_fit():
+    to = load_data((ROWS, Y)).preprocessing
+    for x, message in (ROWS * 1e4, "another scale"), (ROWS[:, :4], "rows of 5"), (X, "rows of 5"):
+        with pytest.raises(ValueError, match=message):
+            to.conform(x)
+    with pytest.raises(ValueError, match="not image files"):
+        read_inputs(Image.fromarray(X[0]), to)
+
+
+@pytest.mark.parametrize(
+    ("labels", "classes"),
+    [
+        (np.array([-1, 2, 10])[Y], ["-1", "2", "10"]),
+        (torch.tensor(Y)[:, None].float(), ["0", "1", "2"]),
+        (np.array([b"a", b"b", "ü".encode()])[Y], ["a", "b", "ü"]),
+        (np.array(["a", "b", "c"], object)[Y], ["a", "b", "c"]),
+    ],
+)
+def test_labels(labels, classes):
+    data = load_data((ROWS, labels))
+    assert data.classes == classes and data.train.y.dtype == np.int64
+    np.testing.assert_array_equal(data.train.y, Y[stratified_split(Y)[0]])
+    np.testing.assert_array_equal(load_labelled((ROWS, labels), classes, data.preprocessing).y, Y)
+
+
+def test_integer_labels_when_evaluating():
+    def positions(labels, run, **more):
+        return load_labelled({"x": ROWS[:2], "y": labels, **more}, run, Preprocessing((5,))).y.tolist()
+
+    assert positions([2, 0], ["z", "y", "x"]) == [2, 0]
+    assert positions([2, 10], ["1", "10", "2"]) == [2, 1]
+    assert positions([2, 0], ["z", "y", "x"], classes=["x", "unused", "y"]) == [1, 2]
+    assert positions([9, 4], ["4", "9"], classes=[4, 9]) == [1, 0]
+    for run in ["z", "y"], ["0", "7", "9"]:
+        with pytest.raises(ValueError, match="unknown class 2"):
+            positions([2, 0], run)
+
+
+def test_npz(tmp_path):
+    path = tmp_path / "a.npz"
+    extra = np.array([{}], object)  # never opened
+    np.savez(path, x_train=X, y_train=Y, x_test=X[:4] / 255, y_test=Y[:4], classes=["c", "b", "a"], extra=extra)
+    data = load_data(path)
+    assert (data.classes, len(data.train), data.val.y.tolist()) == (["c", "b", "a"], 30, [0, 1, 2, 0])
+    np.testing.assert_array_equal(data.val.x, X[:4])
+    assert load_labelled(str(path), ["a", "b", "c"], data.preprocessing).y.tolist() == [2, 1, 0, 2]
+
+
+def test_nothing_is_unpickled(tmp_path):
+    class Marker:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "unpickled"),)
+
+    np.savez(tmp_path / "a.npz", x=ROWS, y=np.array([Marker()] * 30))
+    np.save(tmp_path / "a.npy", np.array([Marker()]))
+    for name in "a.npz", "a.npy":
+        with pytest.raises(ValueError, match="pickled"):
+            load_data(tmp_path / name)
+    assert not (tmp_path / "unpickled").exists()
+
+
+def test_bad_files(tmp_path):
+    np.savez(tmp_path / "a.npz", x=ROWS, y=Y)
+    whole = (tmp_path / "a.npz").read_bytes()
+    for content in b"", b"x,y\n1,2\n", whole[:500], whole[:400] + bytes(50) + whole[450:]:
+        (tmp_path / "a.npz").write_bytes(content)
+        with pytest.raises(ValueError, match=r"a\.npz is not a readable"):
+            load_data(tmp_path / "a.npz")
+    with pytest.raises(FileNotFoundError, match="cifar100"):
+        load_data("cifar-10")
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "message"),
+    [
+        ((X, Y * 0), {}, "single class"),
+        ((X, Y[:5]), {}, "30 samples but y has 5"),
+        ((Y, Y), {}, r"shape \(30,\)"),
+        ((X, Y / 2), {}, "whole numbers"),
+        ((X, np.eye(3)[Y]), {}, "one-hot"),
+        ((X, [None, "a"] * 15), {}, "missing"),
+        ((np.where(Y[:, None] == 2, np.inf, ROWS), Y), {}, "first in sample 2"),
+        ({"images": X, "labels": Y}, {}, "found 'images', 'labels'"),
+        ({"train_x": X, "train_y": Y, "test_x": X}, {}, "test_y"),
+        ({"train_x": X, "train_y": Y, "test_x": X, "test_y": Y + 1}, {}, "unknown class 3"),
+        ({"train_x": X, "train_y": Y, "test_x": ROWS, "test_y": Y}, {}, "takes images"),
+        ({"x": X, "y": Y, "classes": ["a", "b"]}, {}, "2 class names"),
+        ({"x": X, "y": Y - 1, "classes": ["a", "b", "c"]}, {}, "from -1"),
+        ({"x": X, "y": Y, "classes": ["a", "b", "a"]}, {}, "repeated"),
+        (X, {}, "got ndarray"),
+        (TensorDataset(torch.zeros(3, 2)), {}, "pair"),
+        (Items([], []), {}, "empty"),
+        ((ROWS, Y), {"image_size": 16}, "image_size"),
+        ((X, Y), {"image_size": 4}, "image_size"),
+        ((X, Y), {"image_size": 16, "preprocessing": BACKBONE}, "image_size"),
+        ((ROWS, Y), {"preprocessing": BACKBONE}, "takes images"),
+        ((X, Y), {"preprocessing": Preprocessing((5,))}, "takes rows"),
+        ((X, Y), {"data_root": "somewhere"}, "data_root"),
+    ],
+)
+def test_mistakes_are_one_clear_line(source, options, message):
+    with pytest.raises(ValueError, match=message) as caught:
+        load_data(source, **options)
+    assert "\n" not in str(caught.value)
+
+
+def test_fingerprint():
+    changed = X.copy()
+    changed[-1, -1, -1, -1] ^= 1
+    sources = [(X, Y), (changed, Y), (X, Y[::-1]), {"x": X, "y": Y, "classes": ["a", "b", "c"]}]
+    assert len({load_data(source).fingerprint for source in sources}) == 4
+    assert load_data((torch.from_numpy(X), Y.tolist())).fingerprint == load_data((X, Y)).fingerprint
+
+
+@pytest.mark.parametrize("to", [None, BACKBONE])
+@pytest.mark.parametrize("form", [Image.fromarray, np.asarray, lambda x: torch.from_numpy(x).permute(2, 0, 1) / 255])
+def test_dataset_equals_arrays(form, to):
+    data, arrays = (load_data(source, preprocessing=to) for source in (Items(map(form, X)), (X, Y)))
+    torch.testing.assert_close(standardised(data), standardised(arrays))
+    np.testing.assert_array_equal(data.train.y, arrays.train.y)
+
+
+@pytest.mark.parametrize("to", [None, BACKBONE])
+def test_dataset_of_many_sizes_is_read_as_prediction_reads_it(to):
+    images = [Image.fromarray(x).resize((70 + 3 * k, 90)) for k, x in enumerate(X)]
+    for samples in images, [torch.from_numpy(np.array(image)).permute(2, 0, 1) / 255 for image in images]:
+        data = load_data(Items(samples), preprocessing=to)
+        expected = [data.preprocessing.read(images[k]) for k in stratified_split(Y)[1]]
+        assert np.abs(data.val.x[:].astype(int) - expected).mean() < 1
+
+
+def test_dataset_kinds():
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return ((torch.randn(4), label) for label in torch.tensor(Y))
+
+    state = torch.get_rng_state()
+    first = load_data(Stream())
+    assert torch.equal(state, torch.get_rng_state()) and first.train.x.shape == (24, 4)
+    torch.manual_seed(1)
+    assert load_data(Stream()).fingerprint == first.fingerprint
+    named = Items(ROWS)
+    named.classes = ["z", "y", "x"]
+    assert load_data(Subset(named, range(12))).classes == named.classes
+
+
+def test_pair_of_datasets_is_matched_by_name():
+    train, held_out = Items(map(Image.fromarray, X)), Items(map(Image.fromarray, X[:2]), [0, 1])
+    train.classes, held_out.classes = ["a", "b", "c"], ["b", "c"]
+    data = load_data((train, held_out))
+    assert (len(data.train), data.val.y.tolist()) == (30, [1, 2])
+    np.testing.assert_array_equal(load_labelled((train, held_out), data.classes, data.preprocessing).x, X[:2])
+
+
+def test_list_of_palette_images_is_read_by_colour():
+    images = [Image.fromarray(x).quantize(8) for x in X]
+    expected = load_data((np.stack([image.convert("RGB") for image in images]), Y))
+    np.testing.assert_array_equal(load_data((images, Y)).train.x, expected.train.x)
+
+
+def test_backbone_images_are_enlarged_a_batch_at_a_time():
+    to, x = Preprocessing((224, 224, 3), crop=0.95), X[..., 0]
+    data = load_data((x, Y), preprocessing=to)
+    assert data.preprocessing == to and not isinstance(data.train.x, np.ndarray)
+    np.testing.assert_array_equal(data.val.x[np.array([2])][0], to.read(Image.fromarray(x[stratified_split(Y)[1][2]])))
+
+
+def test_standardised_images_are_not_standardised_as_pixels_for_a_backbone():
+    z = standardised(load_data((IMAGES["standardised"][..., 0], Y), preprocessing=BACKBONE))
+    assert z.shape[1:] == (3, 32, 32) and abs(z.mean()) < 1e-3 and abs(z.std() - 1) < 1e-3
+
+
+def test_tiny_images_and_many_channels():
+    assert load_data((X[:, :4, :5, 0], Y)).train.x.shape == (24, 8, 10, 1)
+    bands = np.concatenate([X, X], -1)
+    six, three = (load_data((x, Y), image_size=8).train.x[:] for x in (bands, X))
+    assert np.abs(six[..., 3:].astype(int) - three).mean() < 0.1
+
+
+@pytest.mark.parametrize(("name", "attribute"), [("fashion-mnist", "FashionMNIST"), ("cifar100", "CIFAR100")])
+def test_named_data_sets(name, attribute, tmp_path, monkeypatch):
+    online = False
+
+    def fetch(root, train, download=False):
+        if download and not online:
+            raise URLError("no route\nto host")
+        if download:
+            (root / "files").touch()
+        if not (root / "files").exists():
+            raise RuntimeError("Dataset not found.")
+        n = 30 if train else 6
+        return SimpleNamespace(data=X[:n], targets=Y[:n].tolist(), classes=["c", "b", "a"])
+
+    monkeypatch.setitem(sys.modules, "torchvision", SimpleNamespace(datasets=SimpleNamespace(**{attribute: fetch})))
+    with pytest.raises(OSError, match=f"could not download {name} .*no route to host"):
+        load_data(name, data_root=tmp_path / "new")
+    for online in True, False:  # noqa: B007
+        data = load_data(name, data_root=tmp_path / "new")
+        assert (data.classes, len(data.train), len(data.val)) == (["c", "b", "a"], 30, 6)
+
+
+def test_read_inputs(tmp_path):
+    to = Preprocessing(X.shape[1:])
+    Image.fromarray(X[0]).save(tmp_path / "a.png")
+    np.save(tmp_path / "b.npy", X[1:3])
+    np.savez(tmp_path / "c.npz", x=X[3:5] / 255, y=Y[3:5])
+    files = [tmp_path / "a.png", str(tmp_path / "b.npy"), tmp_path / "c.npz"]
+    inputs = [*files, Image.fromarray(X[5]), X[6], torch.from_numpy(X[7]).permute(2, 0, 1), X[8:]]
+    names, batches = zip(*read_inputs(inputs, to, 16), strict=True)
+    np.testing.assert_array_equal(np.concatenate(batches), X)
+    assert [os.path.basename(name) for name in names[0][:4]] == ["a.png", "b.npy[0]", "b.npy[1]", "c.npz[0]"]
+    assert len({*names[0], *names[1]}) == 30
+    with pytest.raises(FileNotFoundError, match="missing"):
+        read_inputs([*files, tmp_path / "missing.png"], to)
+    with pytest.raises(ValueError, match="not rows"):
+        list(read_inputs(X.reshape(30, -1), to))
+
+
+def test_read_inputs_takes_one_sample_or_many():
+    rows, grey = load_data((ROWS, Y)).preprocessing, Preprocessing((10, 12, 1))
+    for inputs, n in (ROWS, 30), (ROWS[0], 1), (ROWS[0].tolist(), 1), (ROWS[:2].tolist(), 2), (list(ROWS[:2]), 2):
+        np.testing.assert_array_equal(next(read_inputs(inputs, rows))[1], ROWS[:n])
+    for inputs, n in (X[0, ..., 0], 1), (X[0, ..., :1], 1), (X[:3, ..., 0], 3):
+        np.testing.assert_array_equal(next(read_inputs(inputs, grey))[1], X[:n, ..., :1])
