@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['spread_to_anchors', 'compartment_of', 'compartment_mean', 'GroupedLinear', 'GroupedNorm', 'check_features',
-           'Patchwork']
+           'eager_on_cpu', 'Patchwork']
 
 # %% ../nbs/05_patchwork.ipynb #c02
 import torch
@@ -90,6 +90,12 @@ def check_features(name: str, x: Tensor, width: int) -> None:
         raise ValueError(f"{name} must be floating point, of shape (..., {width}); got {x.dtype}, {tuple(x.shape)}")
 
 # %% ../nbs/05_patchwork.ipynb #c12
+def eager_on_cpu(weight: Tensor) -> bool:
+    "Whether `weight` is an ordinary CPU parameter, and no compiler or tracer is recording."
+    recording = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    return not recording and type(weight) is nn.Parameter and weight.is_cpu
+
+
 class Patchwork(nn.Module):
     "One small MLP per compartment of anchors: `(..., n_anchors)` to `(..., n_comp * d_comp)`."
 
@@ -114,10 +120,18 @@ class Patchwork(nn.Module):
 
     def forward(self, tri: Tensor) -> Tensor:
         check_features("tri", tri, self.n_anchors)
-        weight = _deal(self.weight, self.n_comp, 0)  # (C, slots, 2 * d_comp)
-        dealt = _deal(tri.reshape(-1, self.n_anchors).to(weight.dtype), self.n_comp, 1).contiguous()  # (C, N, slots)
-        out = self.norm(self.out(self.activation(torch.baddbmm(self.bias, dealt, weight))))  # (C, N, d_comp)
-        return out.transpose(0, 1).reshape(*tri.shape[:-1], self.output_dim)
+        rows = tri.reshape(-1, self.n_anchors).to(self.weight.dtype)
+        if eager_on_cpu(self.weight) and len(rows) > 1024:
+            out = torch.cat([self._read(block) for block in rows.split(1024)])
+        else:
+            out = self._read(rows)
+        return out.reshape(*tri.shape[:-1], self.output_dim)
+
+    def _read(self, rows: Tensor) -> Tensor:
+        "`(N, n_anchors)` to `(N, n_comp, d_comp)`."
+        dealt = _deal(rows, self.n_comp, 1).contiguous()  # (C, N, slots)
+        hidden = torch.baddbmm(self.bias, dealt, _deal(self.weight, self.n_comp, 0))  # (C, N, 2 * d_comp)
+        return self.norm(self.out(self.activation(hidden))).transpose(0, 1)
 
     def extra_repr(self) -> str:
         return f"n_anchors={self.n_anchors}, n_comp={self.n_comp}, d_comp={self.d_comp}"

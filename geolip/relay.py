@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .constellation import Constellation
-from .patchwork import GroupedLinear, GroupedNorm, Patchwork, check_features
+from .patchwork import GroupedLinear, GroupedNorm, Patchwork, check_features, eager_on_cpu
 from .rules import Layer, check_count, check_range, no_autocast, precise
 from .sphere import angle, normalize, slerp
 
@@ -70,12 +70,6 @@ def _make_gate(size: int, dim: int, gate_init: float, gate: Callable[[], nn.Modu
     return _SignalGate(size, dim, gate_init, opening)
 
 # %% ../nbs/06_relay.ipynb #c08
-def _eager_on_cpu(weight: Tensor) -> bool:
-    "Whether `weight` is an ordinary CPU parameter, and no compiler or tracer is recording."
-    recording = torch.compiler.is_compiling() or torch.jit.is_tracing()
-    return not recording and type(weight) is nn.Parameter and weight.is_cpu
-
-
 def _phase_points(home: Tensor, anchors: Tensor, n_phases: int) -> Tensor:
     "Points on the arcs from `home` to `anchors`, both `(P, A, D)`, as the columns of `(P, D, n_phases * A)`."
     t = torch.linspace(0, 1 - 1 / n_phases, n_phases, device=home.device, dtype=home.dtype).view(-1, 1, 1)
@@ -150,7 +144,7 @@ class RelayLayer(Layer):
         "The MLP's first layer, applied to the distances from unit `points` to all phases."
         anchors, read = self.anchors, self.read
         weight, bias = precise(read.weight), precise(read.bias)
-        if not torch.is_grad_enabled() and _eager_on_cpu(anchors) and points.shape[1] <= 64:
+        if not torch.is_grad_enabled() and eager_on_cpu(anchors) and points.shape[1] <= 64:
             return torch.baddbmm(bias, 1 - points.bmm(self._memo(self.home, anchors)), weight)
         folded = _phase_points(self.home, anchors, self.n_phases).bmm(weight)
         return torch.baddbmm(bias + weight.sum(1, keepdim=True), points, -folded)
@@ -167,7 +161,7 @@ class _WideLinear(nn.Linear):
     "`nn.Linear`, run as a 1x1 convolution when a CPU is given many rows."
 
     def forward(self, input: Tensor) -> Tensor:
-        if not _eager_on_cpu(self.weight) or input.numel() < 1024 * self.in_features:
+        if not eager_on_cpu(self.weight) or input.numel() < 1024 * self.in_features:
             return super().forward(input)
         image = input.reshape(1, -1, 1, self.in_features).permute(0, 3, 1, 2)  # one pixel per row, channels last
         out = F.conv2d(image, self.weight[..., None, None], self.bias)
