@@ -25,7 +25,7 @@ def check_choice(name: str, value: object, allowed: Collection[object]) -> None:
 
 def check_count(name: str, value: object, least: int = 1) -> None:
     "Raise `ValueError` unless `value` is a whole number, `least` or more."
-    if isinstance(value, bool) or not isinstance(value, Integral | torch.SymInt) or value < least:  # type: ignore[operator]
+    if isinstance(value, bool) or not isinstance(value, Integral | torch.SymInt) or value < least:
         raise ValueError(f"{name} must be a whole number of at least {least}; got {value!r}")
 
 

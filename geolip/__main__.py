@@ -1,0 +1,5 @@
+"""`python -m geolip`."""
+
+from geolip.cli import main
+
+raise SystemExit(main())
