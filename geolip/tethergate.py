@@ -189,7 +189,7 @@ class TetherGate(_Tallying):
         if self.standardize:
             z = (z - self.ema_s) * _scale(self.ema_s, self.spread[0], self.spread[1], self.beta)
         arg = (self.beta * (z - self.theta)).masked_fill(z.isnan(), 0)
-        g = self.floor + (1 - self.floor) * arg.clamp(self.arg_min, 8).sigmoid()
+        g = self.floor + (1 - self.floor) * arg.clamp(float(self.arg_min), 8.0).sigmoid()
         if self.training and not _recomputing():
             _add_to_tally(self.pending, s.detach(), g.detach(), mask)
         return g
