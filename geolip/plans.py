@@ -49,7 +49,7 @@ _BUILT_IN = (None, "fashion-mnist", "cifar10", "cifar100")
 
 
 def _as_json(value: Any) -> Any:
-    return json.loads(json.dumps(asdict(value) if isinstance(value, Recipe) else value, default=np.generic.item))
+    return json.loads(json.dumps(value, default=lambda x: asdict(x) if isinstance(x, Recipe) else x.item()))
 
 
 def _describe(source: Any, data_root: str | Path | None, data: Data) -> dict[str, Any]:
@@ -142,7 +142,11 @@ def resumed_plan(
     _settings(given)
     then = training["settings"] | {"backbone": blueprint.backbone, "preprocessing": stored}
     now = _as_json(dict(given)) | {"backbone": _backbone_name(backbone), "preprocessing": preprocessing}
-    if changed := [f"{k} is {v!r} but was {then[k]!r}" for k, v in now.items() if v is not None and v != then[k]]:
+    now = {name: value for name, value in now.items() if value is not None}
+    if isinstance(now.get("recipe"), dict) and isinstance(then["recipe"], dict):  # name the field, not the whole recipe
+        now |= {f"the recipe's {k}": v for k, v in now.pop("recipe").items()}
+        then |= {f"the recipe's {k}": v for k, v in then["recipe"].items()}
+    if changed := [f"{k} is {v!r} but was {then[k]!r}" for k, v in now.items() if v != then[k]]:
         raise ValueError(f"cannot resume with other settings: {'; '.join(changed)}")
     settings = Settings(**training["settings"] | {"recipe": recipe})
 

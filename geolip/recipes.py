@@ -9,11 +9,20 @@ __all__ = ['RECIPES', 'SIZES', 'Recipe', 'Settings', 'default_epochs']
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from inspect import signature
 from typing import Any
 
+from .core import InternalConstellationCore
+from .objective import three_domain_loss
 from .rules import check_choice, check_count, check_range
 
 # %% ../nbs/26_recipes.ipynb #c04
+_LOSS_OPTIONS = [name for name in three_domain_loss.__kwdefaults__ or () if name != "gather"]
+_CORE_OPTIONS = [
+    name for name in signature(InternalConstellationCore).parameters if name not in ("num_classes", "dim", "gate")
+]
+
+
 @dataclass(frozen=True)
 class Recipe:
     "How to train. The defaults are the published method."
@@ -46,6 +55,10 @@ class Recipe:
             check_range(name, getattr(self, name), 0, 1, "[)")
         check_range("push_until", self.push_until, 0, 1)
         check_range("weight_decay", self.weight_decay, 0)
+        for name in self.loss:
+            check_choice("a loss option", name, _LOSS_OPTIONS)
+        for name in self.core:
+            check_choice("a core option", name, _CORE_OPTIONS)
 
     def lr_share(self, step: int, total_steps: int) -> float:
         "The share of the peak learning rate at `step`: a straight line up, then half a cosine down."

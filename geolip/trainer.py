@@ -75,7 +75,7 @@ class Stepper:
 
     def __init__(self, model: Classifier, recipe: Recipe, total_steps: int, ranks: Ranks, frozen: bool = False) -> None:
         self.model, self.recipe, self.total_steps, self.ranks = model, recipe, total_steps, ranks
-        self.learner = _Learner(model.to(ranks.device), frozen)
+        self.learner = _Learner(model.to(ranks.device), frozen).train()
         borrowed = model.blueprint.borrowed
         self.optimizer = _make_optimizer(self.learner, recipe, borrowed)
         self.parameters = [p for group in self.optimizer.param_groups for p in group["params"]]
@@ -192,7 +192,7 @@ class Trainer:
 
     def end_epoch(self, val: Split) -> dict[str, Any]:
         "The means of the training figures since the last call, and the scores on `val`."
-        self.ranks.broadcast(self.stepper.running)
+        self.ranks.broadcast(self.stepper.learner.buffers())
         first, last = (len(val.y) * r // self.ranks.size for r in (self.ranks.rank, self.ranks.rank + 1))
         forward = self.model.classify if self.frozen else None
         mine = infer(self.model, val.x, forward, range(first, last)) if last > first else None

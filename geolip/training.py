@@ -44,18 +44,22 @@ from .viz.progress import epoch_line, plot_curves
 
 # %% ../nbs/35_training.ipynb #c05
 class _Keeper:
-    "Writes a run's folder as training goes on. With no folder, it does nothing."
+    "Writes a run's folder as training goes on. With no folder, or on any rank but the first, it writes nothing."
 
     def __init__(self, folder: Path | None, run: Run, trainer: Trainer) -> None:
-        self.folder, self.run, self.trainer = folder, run, trainer
+        self.out, self.run, self.trainer = folder, run, trainer
+        self.folder = folder if trainer.ranks.rank == 0 else None
+        self.light = sum(p.numel() for p in run.model.parameters()) < 8e6
         self.saved_at, self.cost = time.monotonic(), 0.0
 
     def due(self, epoch_ended: bool) -> bool:
         waited = time.monotonic() - self.saved_at
-        affordable = self.cost < 0.02 or waited > 10 * self.cost
+        affordable = self.light or waited > 10 * self.cost
         return affordable and (epoch_ended or waited > 60) and not self.trainer.skipped_in_a_row
 
     def record(self) -> None:
+        gates = self.trainer.stepper.gates
+        self.run.gate_history = gates.history if gates and gates.steps else {}
         if self.folder:
             write_history(self.run, self.folder)
 
@@ -110,7 +114,7 @@ def _loop(
     plan: Plan, trainer: Trainer, val: Split, keeper: _Keeper, progress: bool, on_epoch: Callable[[Run], object] | None
 ) -> None:
     run, total, per_epoch = plan.run, trainer.total_steps, trainer.steps_per_epoch
-    gates, started = trainer.stepper.gates, time.monotonic()
+    started = time.monotonic()
     bar = tqdm(total=total, initial=trainer.step, unit="step", leave=False, disable=None if progress else True)
     with bar, _deferred_interrupts() as interrupted:
         while trainer.step < total:
@@ -120,7 +124,6 @@ def _loop(
                 raise FloatingPointError(f"{trainer.skipped_in_a_row} steps in a row were not finite")
             if epoch_ended := trainer.step % per_epoch == 0:
                 run.history.append(trainer.end_epoch(val) | {"seconds": time.monotonic() - started})
-                run.gate_history = gates.history if gates else {}
                 keeper.record()
                 if progress:
                     bar.write(epoch_line(run.history[-1], total // per_epoch))
@@ -131,9 +134,8 @@ def _loop(
                 break
             if trainer.ranks.any(interrupted.is_set()):
                 keeper.save()
-                kept = (
-                    f"saved in {keeper.folder}: continue with --resume (resume=True)" if keeper.folder else "not saved"
-                )
+                trainer.ranks.collect(None)
+                kept = f"saved in {keeper.out}: continue with --resume (resume=True)" if keeper.out else "not saved"
                 raise KeyboardInterrupt(f"stopped at step {trainer.step} of {total}; {kept}")
             if keeper.due(epoch_ended):
                 keeper.save()
@@ -202,7 +204,7 @@ def fit(
         if writes and config is None:
             check_vacant(writes)
             write_config(plan.run, writes)
-        keeper = _Keeper(writes, plan.run, trainer)
+        keeper = _Keeper(folder, plan.run, trainer)
         keeper.save()
         if shows:
             print(_heading(plan, trainer))

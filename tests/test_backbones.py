@@ -1,0 +1,61 @@
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import timm
+import torch
+from PIL import Image
+from torch import nn
+
+import geolip
+
+QUICK = {"epochs": 3, "batch_size": 8, "progress": False, "device": "cpu"}
+
+
+def convnet():
+    return nn.Sequential(nn.Conv2d(1, 12, 3), nn.BatchNorm2d(12), nn.ReLU())
+
+
+@pytest.mark.parametrize("fine_tune", [False, True])
+def test_a_module_of_ones_own(stripes, tmp_path, fine_tune):
+    mine, rows = convnet(), []
+    original = {name: value.clone() for name, value in mine.state_dict().items()}
+    mine.register_forward_hook(lambda _, inputs, out: rows.append(len(out)))
+    run = geolip.fit(stripes, tmp_path, backbone=mine, fine_tune=fine_tune, **QUICK)
+    assert fine_tune or sum(rows) == 2 + 60  # two to measure its width, then each image once
+    assert run.history[-1]["accuracy"] == run.evaluate(stripes)["accuracy"] == 1
+
+    torch.testing.assert_close(mine.state_dict(), original, rtol=0, atol=0)
+    for name in ("0.weight", "1.running_mean"):
+        assert torch.equal(run.model.backbone.state_dict()[name], original[name]) != fine_tune
+
+    assert geolip.load(tmp_path, backbone=convnet(), device="cpu").predict(stripes[0]) == run.predict(stripes[0])
+    with pytest.raises(ValueError, match="pass backbone="):
+        geolip.load(tmp_path)
+    with pytest.raises(ValueError, match="does not fit"):
+        geolip.load(tmp_path, backbone=nn.Conv2d(1, 12, 3))
+
+
+@pytest.mark.slow
+def test_resnet18_has_timms_features_and_loads_offline(tmp_path):
+    sample = geolip.load_data()
+    for k in np.flatnonzero(np.isin(sample.val.y, [1, 8]))[:40]:
+        folder = tmp_path / "photos" / sample.classes[sample.val.y[k]]
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(sample.val.x[k, ..., 0]).resize((300, 260)).save(photo := folder / f"{k}.png")
+    run = geolip.fit(tmp_path / "photos", tmp_path / "run", backbone="resnet18.a1_in1k", **QUICK)
+    assert run.history[-1]["accuracy"] == 1
+
+    resnet = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0).eval()
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(resnet))
+    expected = resnet(transform(Image.open(photo).convert("RGB"))[None])
+    ours = run.model.features(torch.tensor(run.model.preprocessing.read(photo)[None]))
+    assert torch.cosine_similarity(ours, expected) > 0.999
+
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path)}
+    command = [sys.executable, "-m", "geolip", "predict", tmp_path / "run", photo, "--json", "--device", "cpu"]
+    answer = json.loads(subprocess.run(command, env=offline, capture_output=True, check=True).stdout)
+    assert answer["probability"] == pytest.approx(run.predict(photo)[0]["probability"], abs=1e-5)

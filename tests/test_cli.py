@@ -1,0 +1,111 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import geolip
+from geolip.cli import main
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def call(*words):
+        try:
+            status = main([str(word) for word in words])
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return call
+
+
+def save_folder(root, stripes):
+    for k, (image, name) in enumerate(zip(*stripes, strict=True)):
+        (root / name).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(root / name / f"{k:02}.png")
+
+
+def test_train_gives_the_run_that_fit_gives(cli, stripes, stripes_file, stripes_run):
+    status, out, _ = cli("train", stripes_file, "--out", "run", "--epochs", 6, "--batch-size", 8, "--device", "cpu")
+    assert status == 0 and out.count("\nepoch ") == 6
+    assert geolip.load("run").predict(stripes[0]) == geolip.load(stripes_run).predict(stripes[0])
+
+
+def test_a_folder_from_training_to_prediction(cli, stripes, tmp_path):
+    save_folder(tmp_path / "my photos", stripes)
+    (tmp_path / "my photos" / "down" / "torn.jpg").write_bytes(b"\xff\xd8 not much of a JPEG")
+    status, _, err = cli("train", "my photos", "--out", "run", "--epochs", 6, "--batch-size", 8)
+    assert status == 0 and "torn.jpg" in err
+
+    for data in ([], ["my photos"]):  # the training folder is scored on what was held out, named or not
+        scores = json.loads(cli("evaluate", "run", *data, "--json")[1])
+        assert (scores["count"], scores["accuracy"], scores["knn_accuracy"]) == (12, 1, 1)
+        assert scores["per_class"]["down"] == {"count": 4, "accuracy": 1, "precision": 1}
+
+    status, out, err = cli("predict", "run", "my photos", "--json", "--top", 2)
+    answers = [json.loads(line) for line in out.splitlines()]
+    assert status == 1 and "torn.jpg" in err and len(answers) == 60
+    for answer in answers:
+        assert f"{answer['label']}/" in answer["path"]
+        assert answer["probability"] == answer["top"][0]["probability"] > answer["top"][1]["probability"]
+        assert 0 <= answer["anchor"] < 64 and 0 < answer["angle"] < np.pi / 2
+
+
+def test_integer_labels_index_the_runs_classes(cli, stripes, stripes_run):
+    np.savez("ints.npz", x=stripes[0][1:3], y=[1, 2])
+    scores = json.loads(cli("evaluate", stripes_run, "ints.npz", "--json")[1])
+    assert scores["accuracy"] == 1 and [row["count"] for row in scores["per_class"].values()] == [0, 1, 1]
+
+
+def test_names_cannot_drive_the_terminal(cli, stripes, stripes_run):
+    Image.fromarray(stripes[0][0]).save("\x1b[2J\n衣.png")
+    status, out, _ = cli("predict", stripes_run, ".")
+    assert status == 0 and "\\x1b[2J\\n衣.png: across" in out
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("train missing.npz --out run", "no such file"),
+        ("train one.npz --out run", "single class"),
+        ("train flat.npz --out run", "shape"),
+        ("train note.txt --out run", "note.txt"),
+        ("train --out run --size huge", "'small', 'base'"),
+        ("train --out run --epochs two", "invalid int"),
+        ("train --out run --backbone resnet19", "no model"),
+        ("train --out done", "--resume"),
+        ("train --out done --resume --seed 4", "seed is 4 but was 0"),
+        ("train --out note.txt", "note.txt"),
+        ("train", "--out"),
+        ("evaluate nowhere", "not a run folder"),
+        ("evaluate done one.npz", "'cat'"),
+        ("predict done missing.png", "missing.png"),
+        ("predict done flat.npz", "shape"),
+        ("predict done one.npz --top 0", "top must be"),
+        ("export done --out model.pkl", "'.pt2', '.onnx'"),
+        ("", "COMMAND"),
+    ],
+)
+def test_a_mistake_is_one_line(cli, stripes, stripes_run, tmp_path, words, message):
+    np.savez("one.npz", x=stripes[0], y=["cat"] * 60)
+    np.savez("flat.npz", x=np.arange(60), y=stripes[1])
+    (tmp_path / "note.txt").write_text("hello")
+    shutil.copytree(stripes_run, "done")
+    status, out, err = cli(*words.split())
+    assert status in (1, 2) and not out
+    assert err.startswith("geolip: error: ") and err.count("\n") == 1 and message in err
+    assert not (tmp_path / "run").exists()
+
+
+def test_help_does_not_load_torch():
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "geolip", "train", "--help"], capture_output=True, text=True
+    )
+    assert done.returncode == 0 and "--recipe" in done.stdout
+    assert "torch" not in done.stderr

@@ -1,0 +1,166 @@
+import os
+import signal
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch import nn
+
+import geolip
+from geolip.recipes import RECIPES
+from geolip.trainer import Trainer
+
+BUSY = replace(RECIPES["tuned"], push_every=2, push_buffer=40, shift=0.2)
+OPTIONS = {
+    "epochs": 2,
+    "batch_size": 16,
+    "gate": "tether",
+    "flip": True,
+    "recipe": BUSY,
+    "progress": False,
+    "device": "cpu",
+}
+
+
+class Killed(BaseException):
+    pass
+
+
+def assert_same_run(a, b):
+    first, second = (load_file(folder / "model.safetensors") for folder in (a, b))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    assert not (b / "checkpoint.safetensors").exists() and (b / "curves.png").exists()
+    assert not list(b.glob(".partial*"))
+
+
+def timeless(run):
+    return [epoch | {"seconds": 0} for epoch in run.history], run.gate_history
+
+
+def interrupt_at(patch, step):
+    advance = Trainer.advance
+
+    def advance_and_interrupt(self):
+        if self.step == step:
+            signal.raise_signal(signal.SIGINT)
+        advance(self)
+
+    patch.setattr(Trainer, "advance", advance_and_interrupt)
+
+
+@pytest.fixture(scope="module")
+def unbroken(stripes, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unbroken")
+    geolip.fit(stripes, folder, **OPTIONS)
+    return folder
+
+
+@pytest.mark.parametrize("step", [0, 2, 3])
+def test_ctrl_c_saves_and_the_rest_is_bit_identical(stripes, unbroken, tmp_path, monkeypatch, step):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt, match=f"step {step + 1} of 6.*--resume"):
+        interrupt_at(patch, step)
+        geolip.fit(stripes, tmp_path, **OPTIONS)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    run = geolip.fit(stripes, tmp_path, resume=True, progress=False, device="cpu")
+    assert_same_run(unbroken, tmp_path)
+    assert timeless(run) == timeless(geolip.load(unbroken))
+
+
+@pytest.mark.parametrize(
+    "name", ["config.json", "checkpoint.safetensors", "model.safetensors", "metrics.jsonl", "curves.png"]
+)
+@pytest.mark.parametrize("late", [False, True])
+def test_death_in_the_middle_of_any_save(stripes, unbroken, tmp_path, monkeypatch, name, late):
+    rename, epochs = Path.replace, []
+
+    def die(scratch, target):
+        if target.name == name and (len(epochs) == 2 or not late or name == "config.json"):
+            raise Killed
+        return rename(scratch, target)
+
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(Path, "replace", die)
+        geolip.fit(stripes, tmp_path, on_epoch=epochs.append, **OPTIONS)
+    (tmp_path / f".partial-{name}").write_bytes(b"half a file")  # what a real kill leaves
+    run = geolip.fit(stripes, tmp_path, resume=True, **OPTIONS)
+    assert_same_run(unbroken, tmp_path)
+    assert timeless(run) == timeless(geolip.load(tmp_path)) == timeless(geolip.load(unbroken))
+
+
+@pytest.mark.parametrize("fine_tune", [False, True])
+def test_resuming_with_a_backbone_of_ones_own(stripes, tmp_path, monkeypatch, fine_tune):
+    def backbone():
+        return nn.Sequential(nn.Conv2d(1, 6, 3), nn.BatchNorm2d(6), nn.ReLU(), nn.Dropout(0.1))
+
+    options = {
+        "backbone": backbone(),
+        "fine_tune": fine_tune,
+        "epochs": 2,
+        "batch_size": 16,
+        "progress": False,
+        "device": "cpu",
+    }
+    geolip.fit(stripes, tmp_path / "a", **options)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        interrupt_at(patch, 3)
+        geolip.fit(stripes, tmp_path / "b", **options)
+    geolip.fit(stripes, tmp_path / "b", resume=True, **options | {"backbone": backbone()})
+    assert_same_run(tmp_path / "a", tmp_path / "b")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"epochs": 3}, "epochs is 3 but was 2"),
+        ({"seed": 1, "gate": "cold"}, "seed is 1 but was 0"),
+        ({"recipe": replace(BUSY, weight_decay=0.5)}, "weight_decay is 0.5 but was"),
+        ({"backbone": "resnet18"}, "backbone is 'resnet18' but was 'conv'"),
+    ],
+)
+def test_other_settings_are_refused(stripes, unbroken, change, message):
+    with pytest.raises(ValueError, match=message):
+        geolip.fit(stripes, unbroken, resume=True, **change)
+
+
+def test_other_data_is_refused(stripes, unbroken):
+    x, y = stripes
+    touched = x.copy()
+    touched[7, 3, 3] ^= 1
+    for data, message in [
+        ((touched, y), "have changed"),
+        ((x[:50], y[:50]), "50 samples but had 60"),
+        (None, "pass the data"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            geolip.fit(data, unbroken, resume=True)
+
+
+def test_resuming_a_finished_run_changes_nothing(stripes, unbroken):
+    stamp = (unbroken / "model.safetensors").stat().st_mtime_ns
+    assert len(geolip.fit(stripes, unbroken, resume=True, **OPTIONS).history) == 2
+    assert (unbroken / "model.safetensors").stat().st_mtime_ns == stamp
+
+
+@pytest.mark.slow
+def test_a_real_process_interrupted_and_then_killed(stripes_file, tmp_path):
+    def start(folder, *more):
+        command = [sys.executable, "-u", "-m", "geolip", "train", "--out", tmp_path / folder, "--device", "cpu", *more]
+        return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+    def stop_after_two_epochs(process, number):
+        for _ in range(3):
+            process.stdout.readline()
+        os.kill(process.pid, number)
+        return process.communicate()[1], process.returncode
+
+    options = [stripes_file, "--epochs", "20", "--batch-size", "8"]
+    start("a", *options).communicate()
+    errors, status = stop_after_two_epochs(start("b", *options), signal.SIGINT)
+    assert status == 130 and errors.count("\n") == 1 and "--resume" in errors
+    assert stop_after_two_epochs(start("b", "--resume"), signal.SIGKILL)[1] == -signal.SIGKILL
+    assert "resumed at step" in start("b", "--resume").communicate()[0]
+    assert_same_run(tmp_path / "a", tmp_path / "b")

@@ -1,0 +1,69 @@
+import json
+import pickle
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+import geolip
+
+
+@pytest.fixture
+def folder(stripes_run, tmp_path):
+    return shutil.copytree(stripes_run, tmp_path / "run")
+
+
+def test_loading_unpickles_nothing_and_draws_no_random_numbers(folder, stripes, monkeypatch):
+    for module, name in [(pickle, "load"), (pickle, "loads"), (pickle, "Unpickler"), (torch, "load")]:
+        monkeypatch.setattr(module, name, None)
+    state = torch.get_rng_state()
+    for extra in ("metrics.jsonl", "curves.png"):
+        (folder / extra).unlink()
+    assert [answer["label"] for answer in geolip.load(folder).predict(stripes[0])] == stripes[1].tolist()
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_config_saved_by_a_windows_editor_opens(folder):
+    path = folder / "config.json"
+    path.write_text(path.read_text().replace("across", "poprzeczne żółte"), encoding="utf-8-sig", newline="\r\n")
+    assert geolip.load(folder).classes[0] == "poprzeczne żółte"
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"format_version": 99}, "format version 99.*upgrade"),
+        ({"classes": ["one"]}, "names 1 classes"),
+        ({"model": {}}, "damaged"),
+    ],
+)
+def test_a_changed_config_is_refused(folder, change, message):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    with pytest.raises(ValueError, match=message):
+        geolip.load(folder)
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
+def test_a_cut_file_is_named(folder, name):
+    (folder / name).write_bytes((folder / name).read_bytes()[:-20])
+    with pytest.raises(ValueError, match=f"{name} is damaged"):
+        geolip.load(folder)
+
+
+def test_evaluation_never_scores_changed_data_as_held_out(stripes, tmp_path):
+    x, y = stripes
+    np.savez(tmp_path / "data.npz", x=x, y=y)
+    run = geolip.fit(tmp_path / "data.npz", epochs=1, seed=3, progress=False)
+    assert run.evaluate()["count"] == 12 and run.evaluate()["cv"] == run.history[-1]["cv"]
+    np.savez(tmp_path / "data.npz", x=x[::-1], y=y[::-1])
+    with pytest.raises(ValueError, match="has changed"):
+        run.evaluate()
+
+
+def test_embeddings_are_unit_rows_in_input_order(stripes_run, stripes):
+    run = geolip.load(stripes_run)
+    emb = run.embed(stripes[0])
+    torch.testing.assert_close(emb.norm(dim=1), torch.ones(60))
+    torch.testing.assert_close(run.embed(stripes[0][7]), emb[7:8], atol=1e-5, rtol=0)
