@@ -10,7 +10,7 @@ from typing import Any
 
 import matplotlib as mpl
 
-# %% ../../nbs/27_style.ipynb #c03
+# %% ../../nbs/27_style.ipynb #c05
 PALETTE = ["#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#332288", "#999933", "#882255", "#777777"]
 INK, FAINT = "#222222", "#DDDDDD"
 
