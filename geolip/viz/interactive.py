@@ -148,11 +148,13 @@ def _update(figure: go.FigureWidget, old: _Leaves, new: _Leaves) -> None:
         else:
             restyle.setdefault(path, [Undefined] * len(figure.data))[i] = value
     figure.plotly_update(restyle, relayout)
+    for path in relayout:  # plotly would go on reporting the old number of annotations or shapes
+        figure.layout._compound_array_props.pop(path, None)
 
 # %% ../../nbs/50_interactive.ipynb #c14
 def _compact(path: str, value: Any) -> str:
     "A leaf as JSON, with numeric arrays in plotly's binary form."
-    if _is_array(value) and value.size and not path.endswith(("range", "domain.x", "domain.y", "domain")):
+    if _is_array(value) and value.size and not path.endswith(("range", "domain", "domain.x", "domain.y")):
         value = value.astype(np.float32) if value.dtype.kind == "f" else value
         value = to_typed_array_spec(np.ascontiguousarray(value))
     return to_json_plotly(value)
@@ -212,7 +214,7 @@ class Explorer:
         self.figure, self._shown = go.FigureWidget(first), _leaves(first)
         self.controls = {name: control.widget() for name, control in controls.items()}
         self.preset = widgets.ToggleButtons(options=list(self.presets), value=self._current_preset())
-        self._busy = False
+        self._busy, self._page = False, ""
         for widget in self.controls.values():
             widget.observe(lambda _: self._move({}), "value")
         self.preset.observe(lambda change: self._move(self.presets.get(change.new, {})), "value")
@@ -251,7 +253,7 @@ class Explorer:
                 self.preset.value = self._current_preset()
             leaves = self._drawn(self.values)
             _update(self.figure, self._shown, leaves)
-            self._shown = leaves
+            self._shown, self._page = leaves, ""
         finally:
             self._busy = False
 
@@ -279,6 +281,7 @@ class Explorer:
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
         if _for_site():
-            return _raw_block(self.static_html())
+            self._page = self._page or self.static_html()  # nbdev asks twice
+            return _raw_block(self._page)
         self.figure._repr_mimebundle_()  # brings the widget's first picture up to date with changes made before now
         return self.widget._repr_mimebundle_(**options) | {"text/plain": self.caption}

@@ -1,0 +1,27 @@
+# The site's settings. scripts/build_docs.py adds the sidebar's contents and the API page.
+format:
+  html:
+    theme: [default, site/theme.scss]
+    html-math-method: mathml # needs no script or font from another host
+    highlight-style: a11y
+    toc: true
+    toc-depth: 2
+    code-summary: "Show the code"
+    code-overflow: scroll
+    grid:
+      sidebar-width: 260px
+      body-width: 880px
+      margin-width: 200px
+    include-in-header:
+      text: |
+        <link rel="icon" href="site/icon.svg">
+        <script defer src="site/explorer.js"></script>
+
+website:
+  search: true
+  page-navigation: true
+  bread-crumbs: false
+  sidebar:
+    style: docked
+    search: true
+    collapse-level: 1

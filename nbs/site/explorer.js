@@ -1,0 +1,88 @@
+// Draws the figures that geolip.viz.interactive packs into a page. Labels and captions are only ever set as text.
+(() => {
+  const LAYOUT = -1;
+  const CONFIG = { responsive: true, displaylogo: false, displayModeBar: false };
+  const library = new URL("plotly.min.js", document.currentScript.src);
+
+  function add(parent, tag, properties = {}) {
+    return parent.appendChild(Object.assign(document.createElement(tag), properties));
+  }
+
+  // The plotly figure for one row of the grid.
+  function assemble({ pool, fixed, moving, rows }, row) {
+    const figure = { data: [], layout: { uirevision: "kept" }, config: CONFIG };
+    for (const [trace, path, entry] of [...fixed, ...moving.map((leaf, i) => [...leaf, rows[row][i]])]) {
+      if (pool[entry] === null) continue;
+      const keys = path.split(".");
+      const last = keys.pop();
+      const root = trace === LAYOUT ? figure.layout : (figure.data[trace] ??= {});
+      keys.reduce((node, key) => (node[key] ??= {}), root)[last] = structuredClone(pool[entry]);
+    }
+    delete figure.layout.width;
+    return figure;
+  }
+
+  function hasColumns(layout) {
+    return Object.entries(layout).some(
+      ([key, part]) => /^(xaxis|scene|polar)/.test(key) && (part.domain?.x ?? part.domain)?.[0] > 0,
+    );
+  }
+
+  // A slider or selector over a control's precomputed stops. A preset may lie between stops: the readout is exact.
+  function addControl(panel, { label, slider, texts, stops }, onInput) {
+    const box = add(panel, "label");
+    add(box, "span", { textContent: label });
+    const input = slider ? add(box, "input", { type: "range", min: 0, max: stops.length - 1 }) : add(box, "select");
+    const readout = slider ? box.insertBefore(document.createElement("output"), input) : null;
+    input.setAttribute("aria-label", label);
+    if (!slider) {
+      texts.forEach((text, i) => {
+        const absent = !stops.includes(i);
+        add(input, "option", { textContent: text, value: i, disabled: absent, hidden: absent });
+      });
+    }
+    input.disabled = stops.length === 1;
+    input.addEventListener("input", onInput);
+    const nearest = (index) => stops.reduce((a, b) => (Math.abs(b - index) < Math.abs(a - index) ? b : a));
+    return {
+      read: () => (slider ? stops[input.value] : nearest(Number(input.value))),
+      write(index) {
+        input.value = slider ? stops.indexOf(nearest(index)) : index;
+        if (!slider) return;
+        readout.textContent = texts[index];
+        input.setAttribute("aria-valuetext", texts[index]);
+      },
+    };
+  }
+
+  async function mount(root) {
+    const content = JSON.parse(root.querySelector("script").textContent);
+    const { controls = [], presets = [], settings = [[]], frames = [], caption } = content;
+    const rowOf = new Map(settings.map((setting, row) => [String(setting), row]));
+
+    const bar = add(root, "div", { className: "presets", hidden: !presets.length });
+    const buttons = presets.map(([name, row]) => add(bar, "button", { textContent: name, onclick: () => go(row) }));
+    const panel = add(root, "div", { className: "controls" });
+    const inputs = controls.map((control) =>
+      addControl(panel, control, () => go(rowOf.get(String(inputs.map((input) => input.read()))))),
+    );
+    const plot = add(add(root, "div", { className: "viewport" }), "div", { className: "plot" });
+    if (caption) add(root, "figcaption", { textContent: caption });
+
+    async function go(row) {
+      inputs.forEach((input, i) => input.write(settings[row][i]));
+      buttons.forEach((button, i) => button.setAttribute("aria-pressed", presets[i][1] === row));
+      const figure = assemble(content, row);
+      plot.classList.toggle("wide", hasColumns(figure.layout));
+      plot.style.height = `${figure.layout.height ?? 450}px`;
+      await Plotly.react(plot, figure);
+      root.dataset.row = row;
+    }
+
+    await go(0);
+    if (frames.length) await Plotly.addFrames(plot, frames);
+  }
+
+  const roots = document.querySelectorAll("figure.explorer");
+  if (roots.length) add(document.head, "script", { src: library, onload: () => roots.forEach(mount) });
+})();

@@ -1,0 +1,231 @@
+"""Build the site into `_docs/`: nbdev prepares the notebooks, and Quarto renders them.
+
+    python scripts/build_docs.py                 # everything
+    python scripts/build_docs.py 01 50 api       # a quick look at the pages whose file names start like this
+
+This stands in for `nbdev_docs`, which hides exported source, drops the prose under a notebook's title, and links every
+name to a repository URL. Only notebooks with an `#| exec_doc` cell are run; the rest show their stored outputs.
+"""
+
+import argparse
+import ast
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from importlib.resources import files
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any
+
+import yaml
+from api_reference import describe, public_names
+from execnb.nbio import mk_cell, read_nb, write_nb
+from nbdev import processors
+from nbdev.frontmatter import FrontmatterProc
+from nbdev.process import NBProcessor
+
+ROOT = Path(__file__).resolve().parent.parent
+NBS = ROOT / "nbs"
+SECTIONS = {  # the lowest notebook number of each
+    0: "The parts of GeoLIP",
+    9: "TetherGate",
+    12: "Losses and models",
+    19: "Data",
+    26: "Training",
+    40: "TetherGate at work",
+    50: "Figures to play with",
+    60: "The geometry report",
+    70: "How-tos",
+    90: "Benchmarks",
+}
+NO_QUARTO = """Building the site needs Quarto, and there is no `quarto` on PATH. Install it in one of these ways:
+  - from https://quarto.org/docs/get-started/
+  - conda install -c conda-forge quarto   (and keep that environment activated)
+  - .ci/install-docs-tools                (Debian, with micromamba)"""
+
+TITLE = re.compile(r"\A(# (.+)\n*(?:>.*\n?)*)")
+RAW_HTML = re.compile(r"\A```\{=html\}\n(.*)\n```\s*\Z", re.DOTALL)
+# Fenced code, headings and links are matched first, so that a name inside one of them is passed over.
+MENTION = re.compile(r"^```(?s:.*?)^```|^#.*|\[[^\]]*\]\([^)]*\)|`(?:geolip\.)?(\w+)(?:\(\))?`", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Page:
+    "A notebook, as the rest of the site refers to it."
+
+    file: str
+    title: str
+    module: str | None
+
+    @classmethod
+    def read(cls, path: Path) -> "Page":
+        cells = read_nb(path).cells
+        if not (title := TITLE.match(cells[0].source)):
+            raise ValueError(f"{path.name} must start with a `# Title` cell")
+        modules = [m[1] for cell in cells if (m := re.match(r"#\| *default_exp +(\S+)", cell.source))]
+        return cls(path.name, title[2], modules[0] if modules else None)
+
+    @property
+    def html(self) -> str:
+        return re.sub(r"^\d+_", "", Path(self.file).stem).lower() + ".html"
+
+    @property
+    def section(self) -> str | None:
+        number = re.match(r"\d+", self.file)
+        return SECTIONS[max(low for low in SECTIONS if low <= int(number[0]))] if number else None
+
+
+def defined_in(cell: Any) -> list[str]:
+    "The names that a code cell defines at its top level."
+    names = []
+    for node in cell.parsed_() or []:
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            names.append(node.name)
+        elif isinstance(node, ast.Assign | ast.AnnAssign):
+            stored = [n for n in ast.walk(node) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)]
+            names += [n.id for n in stored]
+    return list(dict.fromkeys(names))
+
+
+class Presenter:
+    "The last of the nbdev processors: it lays out each cell of `page` for reading."
+
+    def __init__(self, page: Page, homes: dict[str, Page]) -> None:
+        self.page, self.homes = page, homes
+        self.held: list[str] = []
+
+    def __call__(self, cell: Any) -> None:
+        if cell.cell_type == "markdown":
+            cell.source = MENTION.sub(self._link, cell.source)
+        if cell.cell_type != "code":
+            return
+        nodes = cell.parsed_()
+        if cell.directives_.keys() & {"hide", "default_exp"}:
+            cell.source = None
+        elif nodes and all(isinstance(node, ast.Import | ast.ImportFrom) for node in nodes):
+            whose = "module" if "export" in cell.directives_ else "examples"
+            cell.source = f'#| code-fold: true\n#| code-summary: "Imports for the {whose}"\n{cell.source}'
+        elif cell.directives_.keys() & {"export", "exports", "exporti"}:
+            self._show_source(cell)
+        for output in cell.get("outputs", []):
+            self._hold_html(output.get("data", {}))
+
+    def _link(self, mention: re.Match[str]) -> str:
+        home = self.homes.get(mention[1])
+        return mention[0] if home in (None, self.page) else f"[{mention[0]}]({home.file}#src-{mention[1]})"
+
+    def _show_source(self, cell: Any) -> None:
+        public = [name for name in defined_in(cell) if self.homes.get(name) == self.page]
+        links = " ".join(f"[[{name}](api.qmd#{name})]{{#src-{name}}}" for name in public)
+        path = f"geolip/{self.page.module}".replace(".", "/")
+        cell.source = f"::: {{.exported}}\n{path}.py {links}\n\n``````python\n{cell.source}\n``````\n:::"
+        cell.cell_type = "markdown"
+        del cell["outputs"], cell["execution_count"]
+
+    def _hold_html(self, data: dict[str, Any]) -> None:
+        "Keep HTML outputs from Quarto, which is slow on large ones and would load RequireJS from another host."
+        raw = RAW_HTML.match("".join(data.get("text/markdown", "")))
+        if markup := raw[1] if raw else "".join(data.get("text/html", "")):
+            data.clear()
+            data["text/markdown"] = [f"```{{=html}}\n<!--held {len(self.held)}-->\n```"]
+            self.held.append(markup)
+
+
+def prepare(page: Page, homes: dict[str, Page], project: Path) -> list[str]:
+    "Write `page` into `project` for Quarto, and return the HTML outputs that were held back from it."
+    os.chdir(NBS)
+    nb = read_nb(NBS / page.file)
+    _, heading, _, opening = TITLE.split(nb.cells[0].source)
+    summary = " ".join(line.lstrip("> ") for line in heading.splitlines()[1:]).strip()
+    title = f"# {page.title}\n\n> {summary}" if summary else f"# {page.title}"
+    nb.cells[:1] = [mk_cell(title, "markdown"), mk_cell(opening, "markdown")]
+    presenter = Presenter(page, homes)
+    steps = [FrontmatterProc, processors.populate_language, processors.strip_ansi, processors.hide_line]
+    nb.has_docs_ = any(re.search(r"^#\| *exec_doc", cell.source, re.MULTILINE) for cell in nb.cells)
+    if nb.has_docs_:
+        steps.append(processors.exec_show_docs)
+    NBProcessor(nb=nb, procs=[*steps, processors.clean_magics, presenter]).process()
+    nb.metadata.pop("widgets", None)
+    write_nb(nb, project / page.file)
+    return presenter.held
+
+
+def sidebar(pages: list[Page]) -> dict[str, Any]:
+    "Quarto's sidebar: the home page, the notebooks in order under their sections, and the API."
+    contents: list[Any] = [{"text": "Start here", "href": p.file} for p in pages if p.file == "index.ipynb"]
+    for section in SECTIONS.values():
+        if members := [page.file for page in pages if page.section == section]:
+            contents.append({"section": section, "contents": members})
+    contents += [page.file for page in pages if page.section is None and page.file != "index.ipynb"]
+    return {"website": {"sidebar": {"contents": [*contents, "api.qmd"]}}}
+
+
+def api_page(homes: dict[str, Page]) -> str:
+    "Every public name, in the order of the tutorial."
+    header = {
+        "title": "API reference",
+        "description": "Everything that `import geolip` offers, in the order in which the tutorial teaches it.",
+        "body-classes": "api",
+        "toc-depth": 3,
+    }
+    parts, section = [f"---\n{yaml.safe_dump(header)}---"], None
+    for name, page in sorted(homes.items(), key=lambda item: item[1].file):
+        if page.section != section:
+            section = page.section
+            parts.append(f"## {section}")
+        taught = f"[Taught in [{page.title}]({page.file}#src-{name}).]{{.taught}}"
+        parts += [f"### {name} {{#{name}}}", taught, describe(name)]
+    return "\n\n".join(parts) + "\n"
+
+
+def build(only: list[str], out: Path, workers: int) -> None:
+    pages = [Page.read(path) for path in sorted(NBS.glob("[!_.]*.ipynb"))]
+    if clashes := [name for name, count in Counter(page.html for page in pages).items() if count > 1]:
+        raise ValueError(f"two notebooks would both become {clashes[0]}; rename one")
+    by_module = {page.module: page for page in pages}
+    homes = {name: by_module[module] for name, module in public_names().items()}
+    pages = [page for page in pages if page.file.startswith(tuple(only or [""]))]
+
+    with tempfile.TemporaryDirectory() as scratch:
+        project = Path(scratch) / "nbs"
+        shutil.copytree(NBS, project, ignore=shutil.ignore_patterns("*.ipynb", ".*", "__pycache__"))
+        shutil.copy(ROOT / "_quarto.yml", scratch)
+        (project / "site/plotly.min.js").write_bytes((files("plotly") / "package_data/plotly.min.js").read_bytes())
+        (project / "sidebar.yml").write_text(yaml.safe_dump(sidebar(pages)), encoding="utf-8")
+        (project / "api.qmd").write_text(api_page(homes if not only or "api" in only else {}), encoding="utf-8")
+
+        os.environ["GEOLIP_STATIC_FIGURES"] = "1"
+        os.environ.setdefault("OMP_NUM_THREADS", "1")  # the workers already fill the cores
+        with ProcessPoolExecutor(workers, get_context("spawn")) as pool:
+            held = list(pool.map(partial(prepare, homes=homes, project=project), pages))
+        subprocess.run(["quarto", "render", "--no-execute"], cwd=project, check=True)
+
+        for page, outputs in zip(pages, held, strict=True):
+            path = project / "_docs" / page.html
+            pieces = re.split(r"<!--held (\d+)-->", path.read_text(encoding="utf-8"))
+            pieces[1::2] = [outputs[int(number)] for number in pieces[1::2]]
+            path.write_text("".join(pieces), encoding="utf-8")
+        shutil.rmtree(out, ignore_errors=True)
+        shutil.move(project / "_docs", out)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("only", nargs="*", help="build just the pages whose file names start with one of these")
+    parser.add_argument("--workers", type=int, default=min(4, os.cpu_count() or 1), help="notebooks to run at once")
+    args = parser.parse_args()
+    if not shutil.which("quarto"):
+        sys.exit(NO_QUARTO)
+    build(args.only, ROOT / "_docs", args.workers)
+    print("To read the site: python -m http.server --bind 127.0.0.1 --directory _docs")
+
+
+if __name__ == "__main__":
+    main()
