@@ -43,8 +43,8 @@ def find_gates(model: nn.Module) -> dict[str, TetherGate]:
     model = getattr(model, "_orig_mod", model)
     if isinstance(model, nn.parallel.DistributedDataParallel):
         model = model.module
-    modules = model.named_modules()
-    return {name.replace("_orig_mod.", "") or "gate": m for name, m in modules if isinstance(m, TetherGate)}
+    paths = [(name.split("."), module) for name, module in model.named_modules() if isinstance(module, TetherGate)]
+    return {".".join(part for part in path if part != "_orig_mod") or "gate": gate for path, gate in paths}
 
 # %% ../nbs/11_controller.ipynb #c11
 def _exempt_from_decay(optimizer: Optimizer, thetas: set[Tensor]) -> None:

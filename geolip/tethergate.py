@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, Self
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils.module_tracker import ModuleTracker
 
 from .rules import Layer, check_choice, check_count, check_range, precise
 
@@ -70,9 +71,12 @@ def _add_to_tally(tally: Tensor, s: Tensor, g: Tensor, mask: Tensor | None) -> N
     tally.copy_(_pool(torch.cat([tally[:, None], entries], 1)))
 
 
+_TRACKER = ModuleTracker()  # never entered, so it hooks nothing
+
+
 def _recomputing() -> bool:
     "Whether this forward pass runs inside a backward pass, as activation checkpointing's second one does."
-    return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
+    return not torch.compiler.is_compiling() and _TRACKER.is_bw
 
 # %% ../nbs/09_tethergate.ipynb #c14
 class _Tallying(Layer):
@@ -233,6 +237,15 @@ def _pull_together(ema: Tensor, seen: Tensor, options: _Options, max_offset: flo
     return pull * sharing
 
 
+def _check_each(name: str, values: float | Sequence[float], n_gates: int, high: float) -> None:
+    "A negative `k` would drive a threshold away from its anchor, and a NaN would stay in it for good."
+    check_count("the number of gates", n_gates)
+    if isinstance(values, Sequence) and len(values) != n_gates:
+        raise ValueError(f"{name} must be one number, or one for each of the {n_gates} gates; got {len(values)}")
+    for value in set(values) if isinstance(values, Sequence) else [values]:
+        check_range(name, value, 0, high)
+
+
 class GateReadings(NamedTuple):
     "What one step saw and did, with one entry per gate in each tensor."
 
@@ -259,6 +272,8 @@ def advance_gates(
     check_choice("anchor", anchor, ("global", "local"))
     if max_offset is not None:
         check_range("max_offset", max_offset, 0)
+    _check_each("floor", floor, len(gates), 1)
+    _check_each("k", k, len(gates), math.inf)
     # Reading the modules' own tables skips `nn.Module.__getattr__`, which would cost as much as the arithmetic.
     thetas, pending = [gate._parameters["theta"] for gate in gates], [gate.pending for gate in gates]
     buffers: list[Any] = [gate._buffers for gate in gates]

@@ -213,3 +213,10 @@ def test_names_survive_compiling():
 def test_bad_input_is_refused(call, message):
     with pytest.raises(ValueError, match=message):
         call(make_model())
+
+
+def test_a_gate_compiled_by_itself_keeps_its_name():
+    model = make_model()
+    names = list(find_gates(model))
+    model[0].gate = torch.compile(model[0].gate, backend="eager")
+    assert list(find_gates(model)) == names

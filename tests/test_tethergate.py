@@ -356,3 +356,18 @@ def test_two_ranks_agree_with_each_other_and_with_one_process(tmp_path):
     assert_close(first, second, rtol=0, atol=0)
     model = Pair()
     assert_close(first, train_pair(model, model.gates, [0, 1]))
+
+
+@pytest.mark.parametrize(
+    ("n_gates", "floor", "k", "message"),
+    [
+        (2, 1.5, 0.1, "floor must be"),
+        (2, 0.5, [0.1, float("nan")], "k must be a finite"),
+        (2, 0.5, -0.1, "k must be a finite"),
+        (2, [0.5], 0.1, "one for each of the 2 gates"),
+        (0, 0.5, 0.1, "number of gates"),
+    ],
+)
+def test_advancing_refuses_impossible_floors_and_rates(n_gates, floor, k, message):
+    with pytest.raises(ValueError, match=message):
+        advance_gates([TetherGate() for _ in range(n_gates)], floor, k)
