@@ -151,7 +151,11 @@ def prepare(page: Page, homes: dict[str, Page], project: Path) -> list[str]:
     nb.has_docs_ = any(re.search(r"^#\| *exec_doc", cell.source, re.MULTILINE) for cell in nb.cells)
     if nb.has_docs_:
         steps.append(processors.exec_show_docs)
-    NBProcessor(nb=nb, procs=[*steps, processors.clean_magics, presenter]).process()
+    this = sys.modules["__main__"]
+    try:
+        NBProcessor(nb=nb, procs=[*steps, processors.clean_magics, presenter]).process()
+    finally:
+        sys.modules["__main__"] = this  # IPython puts its own there, where the worker could not find its next job
     nb.metadata.pop("widgets", None)
     write_nb(nb, project / page.file)
     return presenter.held

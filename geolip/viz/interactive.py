@@ -111,7 +111,7 @@ _LAYOUT = -1
 
 
 def _flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in tree.items():
         if isinstance(value, dict) and key != "template" and "bdata" not in value:
             flat |= _flatten(value, f"{prefix}{key}.")

@@ -9,13 +9,14 @@ __all__ = ['PALETTE', 'INK', 'FAINT', 'STYLE', 'use_style']
 from typing import Any
 
 import matplotlib as mpl
+from matplotlib.rcsetup import cycler
 
 # %% ../../nbs/27_style.ipynb #c05
 PALETTE = ["#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#332288", "#999933", "#882255", "#777777"]
 INK, FAINT = "#222222", "#DDDDDD"
 
 STYLE: dict[Any, Any] = {
-    "axes.prop_cycle": mpl.rcsetup.cycler(color=PALETTE),
+    "axes.prop_cycle": cycler(color=PALETTE),
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.titlesize": 11,
