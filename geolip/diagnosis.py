@@ -143,13 +143,14 @@ def measure_embedding(
 RULES = (
     "Rows that are mostly zero or all alike are collapsed. Otherwise, under 10 rows are too few to judge.",
     "A mean angle under 10° is collapse to a point. If neighbours still share labels, it is only doubtful.",
-    "A centred rank under 3 (less, below 8 dimensions) is collapse to a few directions. If the classes are "
-    "separated it is only doubtful, and healthy if the rank is at least half of the C − 1 that C classes need.",
+    "A centred rank under 3 (less, below 8 dimensions) is collapse to a few directions. With C classes, it is healthy "
+    "if neighbours share labels and the rank is at least (C − 1) / 3, and else doubtful if the classes are separated.",
     "If a quarter of all pairs are under 1° apart, or under a twentieth of the rows are distinct, the rows have "
     "collapsed onto a few points, unless those points separate the classes.",
-    "A centred rank under a twentieth of the possible, or under a quarter of it with a mean angle under 30°, is "
-    "doubtful. It is healthy if neighbours share labels or, with no labels and a wider angle, if the rows form "
-    "clumps as a classifier's do: a CV over 1.3 times that of a uniform sphere of that rank.",
+    "A centred rank under both 32 and a quarter of the possible is doubtful if it is also under 8, or under a "
+    "twentieth of the possible, or if the mean angle is under 30°. But it is healthy if neighbours share labels or, "
+    "with no labels and a wider angle, if the rows form clumps as a classifier's do: a CV over 1.3 times that of a "
+    "uniform sphere of that rank.",
     "Anything else is healthy. The CV alone never decides, because it ignores scale.",
     "Neighbours “share labels” if kNN beats chance by four standard errors and closes a twentieth of the gap to "
     "100%. Classes are “separated” if it also closes half of that gap.",
@@ -190,16 +191,17 @@ def _decide(m: Measures) -> tuple[str, str]:
             return "doubtful", f"{apart}, which is nearly one point, yet {knn}; try subtracting the mean row"
         return "collapsed", f"{apart}, so nearly all of them point the same way"
     if rank < min(max(0.4 * m.room, 1.02), 3):
-        if not separated or m.classes is None:
-            return "collapsed", f"the rows vary along only {uses}"
-        if rank < (m.classes - 1) / 2:
+        if informative and m.classes and rank >= (m.classes - 1) / 3:
+            return "healthy", f"the rows vary along {uses}, which is enough for {m.classes} classes, and {knn}"
+        if separated:
             return "doubtful", f"the rows vary along only {uses}, which is few for {m.classes:,} classes, yet {knn}"
-        return "healthy", f"the rows vary along {uses}, which is enough for {m.classes} classes, and {knn}"
+        return "collapsed", f"the rows vary along only {uses}"
     if not separated and m.distinct_rows < m.usable_rows / 20:
         return "collapsed", f"the {m.usable_rows:,} rows fall on only {m.distinct_rows:,} distinct points"
     if not separated and m.coincident > 0.25:
         return "collapsed", f"{m.coincident:.0%} of all pairs of rows are under 1° apart, so many share one point"
-    if not informative and rank < m.room / (4 if m.mean_angle < 30 else 20):
+    few = min(32, m.room / 4, max(m.room / 20, 8) if m.mean_angle >= 30 else 32)
+    if not informative and rank < few:
         if m.knn_queries or m.mean_angle < 30 or (m.cv[5] or 0) <= 1.3 * cv_uniform(max(rank, 4)):
             return "doubtful", f"{apart}, but vary along only {uses}, which may be a partial collapse"
         return "healthy", f"{apart} and form clumps along {uses}, as a classifier's embedding does"

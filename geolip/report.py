@@ -12,7 +12,7 @@ import os
 import zipfile
 from collections import Counter
 from dataclasses import dataclass, field
-from importlib import resources
+from importlib import metadata, resources
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,6 @@ import torch
 from plotly.offline import get_plotlyjs
 from torch import Tensor
 
-from . import __version__
 from .arrays import array_parts, name_labels, open_arrays, pick_samples
 from .core import InternalConstellationCore
 from .data import Split
@@ -79,7 +78,8 @@ class Report:
         template = (resources.files("geolip") / "assets" / "report.html.jinja").read_text(encoding="utf-8")
         jinja = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
         jinja.filters["number"] = lambda value, spec=",": "n/a" if value is None else format(value, spec)
-        page = jinja.from_string(template).render(vars(self), rules=RULES, version=__version__, plotly=get_plotlyjs())
+        fixed = {"rules": RULES, "version": metadata.version("geolip"), "plotly": get_plotlyjs()}
+        page = jinja.from_string(template).render(vars(self) | fixed)
         return _FIRST_LINE + page.encode(errors="replace").decode()  # a file's name need not be valid Unicode
 
     def save(self, path: str | os.PathLike[str]) -> Path:
@@ -144,6 +144,7 @@ def _describe(title: str, emb: Tensor, labels: Any, classes: Any, anchors: Tenso
     if measures.usable_rows:
         rows = emb.any(1).numpy() if measures.zero_rows else slice(None)
         figures["sphere"] = plot_sphere(emb[rows], None if labels is None else labels[rows], classes, anchors)
+        figures["sphere"].layout.height = 640
     if measures.pairs:
         figures["angles"] = plot_angles(measures)
     if measures.spectrum:

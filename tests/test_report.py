@@ -57,6 +57,13 @@ CASES = {
     "classifier, classes exactly at points": (classes(64, noise=0), Y, "healthy"),
     "two classes": (classes(64, Y % 2, 0.05), Y % 2, "healthy"),
     "two classes, 90 to 10": (classes(64, Y // 9, 0.05), Y // 9, "healthy"),
+    "two classes that overlap": (
+        (Y % 2 - 0.5 + 0.6 * normal(600))[:, None] * normal(64) + 0.1 * normal(600, 64),
+        Y % 2,
+        "healthy",
+    ),
+    "classifier in 64 dimensions, six classes, no labels": (classes(64, Y % 6), None, "healthy"),
+    "5 of 64 directions": (low_rank(5), None, "doubtful"),
     "ReLU features": (np.maximum(classes(64, noise=1) + 1, 0), Y, "healthy"),
     "ReLU features, no labels": (np.maximum(classes(64, noise=1) + 1, 0), None, "healthy"),
     "narrow cone": (5 + normal(600, 64), None, "healthy"),

@@ -88,7 +88,7 @@ def plot_confusions(
     colours = {"colorscale": [[0, "white"], [0.15, "#BBDDF2"], [1, PALETTE[0]]], "zmin": 0, "zmax": 1}
     bar = {"title": {"text": "share of the true class", "side": "right"}, "tickformat": ".0%", "thickness": 10}
     heatmap = go.Heatmap(z=shares, text=cells, texttemplate="%{text}", hovertext=hover, hoverinfo="text", **colours)
-    ticks = [plain_text(name if len(name) <= 20 else name[:19] + "…") for name in names]
+    ticks = [plain_text(name if len(name) <= 20 else f"{name[:11]}…{name[-8:]}") for name in names]
     axis = {"tickvals": list(range(len(names))), "ticktext": ticks, "showgrid": False, "linecolor": FAINT}
     figure = _panel([heatmap.update(colorbar=bar)], "answer", "true class").update_layout(height=330 + 14 * len(names))
     return figure.update_xaxes(**axis).update_yaxes(autorange="reversed", **axis)
