@@ -69,7 +69,7 @@ def init_anchors_repulsion(
     states = repulsion_steps(init_anchors_orthogonal(n, d), iters, lr)
     return min(states, key=lambda state: state[1])[0]
 
-# %% ../nbs/03_anchors.ipynb #c22
+# %% ../nbs/03_anchors.ipynb #c24
 ANCHOR_INITS: dict[str, Callable[[int, int], Tensor]] = {
     "xavier": init_anchors_xavier,
     "orthogonal": init_anchors_orthogonal,

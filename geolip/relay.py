@@ -156,7 +156,7 @@ class RelayLayer(Layer):
     def extra_repr(self) -> str:
         return f"{self.input_dim}, patch_dim={self.patch_dim}, n_anchors={self.n_anchors}, n_phases={self.n_phases}"
 
-# %% ../nbs/06_relay.ipynb #c18
+# %% ../nbs/06_relay.ipynb #c23
 class _WideLinear(nn.Linear):
     "`nn.Linear`, run as a 1x1 convolution when a CPU is given many rows."
 
