@@ -20,7 +20,6 @@ format:
 website:
   search: true
   page-navigation: true
-  bread-crumbs: false
   sidebar:
     style: docked
     search: true

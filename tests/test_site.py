@@ -132,8 +132,10 @@ def test_page(page, name):
         if re.match(r"#\| *export\b", source):
             assert source.partition("\n")[2].strip() in shown, "exported source is missing"
 
+    printed = page.locator(".cell-output pre").all_text_contents()
+    assert not [text for text in printed if re.match(r"(Figure|FigureWidget|[HV]Box)\(", text)], "a figure is only text"
     for figure in page.locator("figure.explorer").all():
-        plot, controls = figure.locator(".plot"), figure.locator("input:enabled, select:enabled")
+        plot, controls = figure.locator(".plot"), figure.locator("input, select")
         assert plot.evaluate("plot => plot._fullData.length") > 0
         if controls.count():
             before, control = plot.evaluate(FIGURE), controls.first
@@ -161,7 +163,7 @@ def test_a_slider_shows_the_right_data_and_a_preset_its_exact_settings(page):
     figure = page.locator("figure.explorer").first
 
     def expect_arc(degrees, points):
-        assert figure.locator("output").all_text_contents() == [str(degrees), str(points)]
+        assert figure.locator("label b").all_text_contents() == [str(degrees), str(points)]
         expected = [math.cos(math.radians(degrees) * i / (points - 1)) for i in range(points)]
         assert figure.locator(".plot").evaluate(DRAWN)[0]["x"] == pytest.approx(expected, abs=1e-5)
 

@@ -184,7 +184,7 @@ def _for_site() -> bool:
 
 def _raw_block(markup: str) -> dict[str, str]:
     "Markdown that holds `markup`. Quarto would answer a `text/html` output by loading scripts from another host."
-    return {"text/markdown": f"```{{=html}}\n{markup}\n```"}
+    return {"text/markdown": "```{=html}\n" + markup + "\n```"}
 
 
 def show(figure: go.Figure) -> None:

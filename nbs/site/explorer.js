@@ -1,7 +1,7 @@
 // Draws the figures that geolip.viz.interactive packs into a page. Labels and captions are only ever set as text.
 (() => {
   const LAYOUT = -1;
-  const CONFIG = { responsive: true, displaylogo: false, displayModeBar: false };
+  const CONFIG = { displaylogo: false, displayModeBar: false };
   const library = new URL("plotly.min.js", document.currentScript.src);
 
   function add(parent, tag, properties = {}) {
@@ -18,14 +18,24 @@
       const root = trace === LAYOUT ? figure.layout : (figure.data[trace] ??= {});
       keys.reduce((node, key) => (node[key] ??= {}), root)[last] = structuredClone(pool[entry]);
     }
-    delete figure.layout.width;
+    figure.layout.height ??= 450;
     return figure;
   }
 
-  function hasColumns(layout) {
-    return Object.entries(layout).some(
+  // The least width at which a figure's labels still have room. In a narrower column it is drawn so, and scaled down.
+  function leastWidth(layout) {
+    const hasColumns = Object.entries(layout).some(
       ([key, part]) => /^(xaxis|scene|polar)/.test(key) && (part.domain?.x ?? part.domain)?.[0] > 0,
     );
+    return hasColumns ? 620 : 440;
+  }
+
+  // A control that the grid does not vary. A preset may still change its value.
+  function addFixed(line, { label, texts, stops }) {
+    line.append(line.hidden ? "Fixed on this page, and free in Jupyter: " : " · ", `${label} `);
+    line.hidden = false;
+    const readout = add(line, "b");
+    return { read: () => stops[0], write: (index) => (readout.textContent = texts[index]) };
   }
 
   // A slider or selector over a control's precomputed stops. A preset may lie between stops: the readout is exact.
@@ -33,7 +43,7 @@
     const box = add(panel, "label");
     add(box, "span", { textContent: label });
     const input = slider ? add(box, "input", { type: "range", min: 0, max: stops.length - 1 }) : add(box, "select");
-    const readout = slider ? box.insertBefore(document.createElement("output"), input) : null;
+    const readout = slider ? box.insertBefore(document.createElement("b"), input) : null;
     input.setAttribute("aria-label", label);
     if (!slider) {
       texts.forEach((text, i) => {
@@ -41,7 +51,6 @@
         add(input, "option", { textContent: text, value: i, disabled: absent, hidden: absent });
       });
     }
-    input.disabled = stops.length === 1;
     input.addEventListener("input", onInput);
     const nearest = (index) => stops.reduce((a, b) => (Math.abs(b - index) < Math.abs(a - index) ? b : a));
     return {
@@ -63,24 +72,37 @@
     const bar = add(root, "div", { className: "presets", hidden: !presets.length });
     const buttons = presets.map(([name, row]) => add(bar, "button", { textContent: name, onclick: () => go(row) }));
     const panel = add(root, "div", { className: "controls" });
-    const inputs = controls.map((control) =>
-      addControl(panel, control, () => go(rowOf.get(String(inputs.map((input) => input.read()))))),
-    );
-    const plot = add(add(root, "div", { className: "viewport" }), "div", { className: "plot" });
+    const line = add(root, "p", { className: "fixed", hidden: true });
+    const follow = () => go(rowOf.get(String(inputs.map((input) => input.read()))));
+    const inputs = controls.map((c) => (c.stops.length > 1 ? addControl(panel, c, follow) : addFixed(line, c)));
+    const viewport = add(root, "div", { className: "viewport" });
+    const plot = add(viewport, "div", { className: "plot" });
     if (caption) add(root, "figcaption", { textContent: caption });
+
+    function fit(layout) {
+      const width = Math.max(viewport.clientWidth, leastWidth(layout));
+      const scale = viewport.clientWidth / width;
+      Object.assign(plot.style, { width: `${width}px`, transform: scale < 1 ? `scale(${scale})` : "" });
+      viewport.style.height = `${layout.height * scale}px`;
+      return width;
+    }
 
     async function go(row) {
       inputs.forEach((input, i) => input.write(settings[row][i]));
       buttons.forEach((button, i) => button.setAttribute("aria-pressed", presets[i][1] === row));
       const figure = assemble(content, row);
-      plot.classList.toggle("wide", hasColumns(figure.layout));
-      plot.style.height = `${figure.layout.height ?? 450}px`;
+      figure.layout.width = fit(figure.layout);
       await Plotly.react(plot, figure);
       root.dataset.row = row;
     }
 
     await go(0);
     if (frames.length) await Plotly.addFrames(plot, frames);
+    const refit = () => {
+      const width = fit(plot.layout);
+      if (width !== plot.layout.width) Plotly.relayout(plot, { width });
+    };
+    new ResizeObserver(() => requestAnimationFrame(refit)).observe(viewport);
   }
 
   const roots = document.querySelectorAll("figure.explorer");
