@@ -130,7 +130,7 @@ def test_repulsion():
 
 def test_constellation():
     explorer = move(explore_constellation(), longitude=-40, latitude=55, temperature=0.5, dropout=0.4)
-    hidden = np.array(trace(explorer, "anchors").marker.symbol) == "cross"
+    hidden = np.array(trace(explorer, "anchors").marker.symbol) == "square"
     assert 2 < hidden.sum() < 12
     cos = np.where(hidden, 0, places(explorer, "anchors") @ at(-40, 55))
     close(places(explorer, "the point"), [at(-40, 55)])

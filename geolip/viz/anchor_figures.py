@@ -174,7 +174,7 @@ def explore_constellation(
         titles = [f"{shown.count(False)} of {len(shown)} anchors hidden{probe.note}", "Triangulation"]
         fig = globe_figure([*titles, f"Assignment: {assignment.max():.0%} to anchor {int(nearest)}"], beside=2)
         marks = anchor_dots(
-            probe.project(anchors), color=colours, size=5, symbol=["diamond" if s else "cross" for s in shown]
+            probe.project(anchors), color=colours, size=5, symbol=["diamond" if s else "square" for s in shown]
         )
         fig.add_traces([*probe.traces(point, visible), marks.update(showlegend=False)])
         for row, (name, values, top) in enumerate([("distance, 1 − cos", tri, 2), ("share", assignment, 1)], 1):
@@ -188,7 +188,7 @@ def explore_constellation(
     }
     caption = (
         "Move the point: the distances change smoothly, while the assignment jumps to a new nearest anchor (orange) "
-        "at each border. Hidden anchors (grey crosses) read exactly 1."
+        "at each border. Hidden anchors (grey squares) read exactly 1."
     )
     return Explorer(draw, controls, caption=caption)
 
