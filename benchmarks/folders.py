@@ -8,20 +8,17 @@ process, with the files in the system's cache. The results go to benchmarks/resu
 
 import argparse
 import json
-import os
-import platform
 import resource
 import subprocess
 import sys
 import time
-from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
+from record import record
 
 COUNTS, CLASSES, SIZES = (10_000, 100_000), 10, [(160, 120), (120, 160), (144, 144)]
-RESULTS = Path(__file__).parent / "results" / "folders.json"
 
 
 def generate(folder: Path, count: int) -> None:
@@ -63,12 +60,6 @@ def measure(folder: Path) -> dict:
     }
 
 
-def processor() -> str:
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    return next((line.split(":")[1].strip() for line in lines if line.startswith("model name")), platform.machine())
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("scratch", type=Path)
@@ -83,16 +74,9 @@ def main() -> None:
     if args.generate_only:
         return
     command = [sys.executable, __file__, "--measure"]
-    results = {
-        "command": "python benchmarks/folders.py SCRATCH",
-        "hardware": {"processor": processor(), "cores": os.cpu_count(), "system": platform.system()},
-        "versions": {"python": platform.python_version()} | {p: version(p) for p in ("torch", "numpy", "pillow")},
-        "files": "generated JPEGs of " + ", ".join(f"{width} x {height}" for width, height in SIZES),
-        "runs": [json.loads(subprocess.check_output([*command, args.scratch / str(count)])) for count in COUNTS],
-    }
-    RESULTS.parent.mkdir(exist_ok=True)
-    RESULTS.write_text(json.dumps(results, indent=2) + "\n")
-    print(RESULTS.read_text())
+    files = "generated JPEGs of " + ", ".join(f"{width} x {height}" for width, height in SIZES)
+    runs = [json.loads(subprocess.check_output([*command, args.scratch / str(count)])) for count in COUNTS]
+    record("folders", "python benchmarks/folders.py SCRATCH", files=files, runs=runs)
 
 
 if __name__ == "__main__":

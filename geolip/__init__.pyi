@@ -62,3 +62,7 @@ from .tethergate import floor_schedule as floor_schedule
 from .tethergate import tethergate_step as tethergate_step
 from .training import fit as fit
 from .viz.progress import plot_curves as plot_curves
+from .report import Report as Report
+from .report import inspect as inspect
+from .viz.gates import explore_gate as explore_gate
+from .viz.gates import plot_gate_history as plot_gate_history

@@ -67,6 +67,8 @@ class Neck(Layer):
         self.register_buffer("mean", torch.zeros(width))
         self.register_buffer("scale", torch.ones(()))
         self.dropout, self.project = nn.Dropout(dropout), nn.Linear(width, dim)
+        self.project.weight.data *= 0.1  # what is learned should soon outweigh the random start
+        self.project.bias.data.zero_()
 
     @torch.no_grad()
     def calibrate(self, features: Tensor) -> None:

@@ -68,7 +68,7 @@ def draw_blueprint(settings: Settings, n_classes: int, backbone: str, width: int
         backbone=backbone,
         channels=size["channels"] if backbone == "conv" else None,
         width=width,
-        feature_drop=recipe.feature_drop,
+        feature_drop=recipe.feature_drop * min((width or 0) / 384, 1.0),
         dim=max(size["dim"], min(2 * n_classes, 256)),
         head=settings.head,
         gate=settings.gate,
@@ -105,7 +105,7 @@ class Classifier(nn.Module):
             self.head = InternalConstellationCore(blueprint.n_classes, dim, gate=gate, **options)
         for module in self.backbone.modules():
             if isinstance(module, nn.Conv2d):
-                module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+                module.to(memory_format=torch.channels_last)
 
     @property
     def device(self) -> torch.device:

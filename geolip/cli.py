@@ -58,6 +58,15 @@ def _export(run: str, out: str) -> None:
     gap = geolip.export(run, out)
     print(f"wrote {_plain(out)}; its logits are within {gap:.1e} of the run's")
 
+
+def _inspect(out: str, **options: Any) -> None:
+    from geolip.report import check_destination
+
+    check_destination(out)
+    report = geolip.inspect(**options)
+    report.save(out)
+    print(f"{_plain(report.verdict)}\nwrote {_plain(out)}")
+
 # %% ../nbs/70_cli.ipynb #c07
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
@@ -78,7 +87,7 @@ def _add_training_options(add: Any) -> None:
     add("--batch-size", type=int, metavar="N", help="over all devices; default: the recipe's")
     add("--lr", type=float, help="peak learning rate; default: the recipe's")
     add("--image-size", type=int, metavar="N", help="default: the data's or the backbone's")
-    add("--flip", action=argparse.BooleanOptionalAction, help="mirror images; default: only in built-in data sets")
+    add("--flip", action=argparse.BooleanOptionalAction, help="mirror images; default: only in the CIFAR sets")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -95,6 +104,7 @@ def _parser() -> argparse.ArgumentParser:
     evaluate = command(_evaluate, "score a run on labelled data")
     predict = command(_predict, "label images, or rows of features")
     export = command(_export, "write a run as a standalone model")
+    inspect = command(_inspect, "report on the geometry of a run, or of any embeddings")
     for add in (evaluate, predict, export):
         add("run", metavar="RUN", help="a run folder")
     kinds = "a folder of class folders, an .npz, fashion-mnist, cifar10 or cifar100"
@@ -104,11 +114,14 @@ def _parser() -> argparse.ArgumentParser:
     predict("paths", nargs="+", metavar="PATH", help="image files, folders, or .npy and .npz files")
     predict("--top", type=int, metavar="K", help="classes to list; default: 3")
     export("--out", required=True, metavar="FILE", help="a new .pt2 or .onnx file")
-    for add in (train, evaluate):
+    inspect("source", metavar="RUN|FILE", help="a run folder, or an .npz or .npy of embeddings")
+    inspect("data", nargs="?", metavar="DATA", help="for a run; default: what it held out")
+    inspect("--out", default="report.html", metavar="FILE", help="default: report.html")
+    for add in (train, evaluate, inspect):
         add("--data-root", metavar="DIR", help="where the named data sets are kept")
     for add in (evaluate, predict):
         add("--json", dest="as_json", action="store_true", help="print JSON, a line per result")
-    for add in (train, evaluate, predict):
+    for add in (train, evaluate, predict, inspect):
         add("--device", help="cpu, cuda or cuda:N; default: cuda where there is one")
     return parser
 

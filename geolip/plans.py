@@ -106,11 +106,11 @@ def new_plan(
     if settings.flip and not augmented:
         raise ValueError("flip has nothing to mirror: embeddings and a frozen backbone's features are computed once")
     described, recipe = _describe(source, data_root, data), settings.chosen_recipe()
-    built_in = not described["in_memory"] and described["source"] in _BUILT_IN
+    photos = described["source"] in ("cifar10", "cifar100")
     settings = replace(
         settings,
         epochs=settings.epochs or default_epochs(len(data.train.y)),
-        flip=(built_in and augmented) if settings.flip is None else settings.flip,
+        flip=(photos and augmented) if settings.flip is None else settings.flip,
         batch_size=recipe.batch_size,
         lr=recipe.lr,
     )

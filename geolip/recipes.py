@@ -36,10 +36,9 @@ class Recipe:
     warmup: float = 0.05  # Share of the run over which the learning rate rises
     clip: float = 1.0  # Largest gradient norm
     shift: float = 0.125  # Largest random shift, as a share of the image's shorter side
-    feature_drop: float = 0.1  # Dropout on embeddings and borrowed features, which cannot be shifted
+    feature_drop: float = 0.1  # Dropout on embeddings and borrowed features of 384 or more columns
     push: str | None = "momentum"  # `AnchorPush` strategy, or `None` for no push
     push_every: int = 50  # Steps
-    push_until: float = 1.0  # Share of the run after which the anchors are pushed no more
     push_buffer: int = 8192  # Recent embeddings that the push looks at
     loss: Mapping[str, Any] = field(default_factory=dict)  # Options of `three_domain_loss`
     core: Mapping[str, Any] = field(default_factory=dict)  # Options of `InternalConstellationCore`
@@ -53,7 +52,6 @@ class Recipe:
             check_range(name, getattr(self, name), 0, ends="()")
         for name in ("warmup", "shift", "feature_drop"):
             check_range(name, getattr(self, name), 0, 1, "[)")
-        check_range("push_until", self.push_until, 0, 1)
         check_range("weight_decay", self.weight_decay, 0)
         for name in self.loss:
             check_choice("a loss option", name, _LOSS_OPTIONS)
@@ -73,7 +71,7 @@ _QUARTERED |= {"w_nce_tri": 0.125, "w_attract": 0.0625, "w_cv": 0.0025, "w_sprea
 
 RECIPES = {
     "tuned": Recipe(
-        views=1, lr=3e-3, head_lr=0.2, warmup=0.15, shift=0.04, push_buffer=2048,
+        views=1, lr=3e-3, head_lr=0.2, warmup=0.15, shift=0.04, feature_drop=0.5, push_buffer=2048,
         loss={**_QUARTERED, "label_smoothing": 0.1}, core={"shortcut": True},
     ),
     "published": Recipe(),
@@ -98,7 +96,7 @@ class Settings:
     batch_size: int | None = None  # By default, the recipe's
     lr: float | None = None  # By default, the recipe's
     image_size: int | None = None  # By default, the data's or the backbone's
-    flip: bool | None = None  # Mirror images at random. By default, only in the built-in data sets
+    flip: bool | None = None  # Mirror images at random. By default, only in `cifar10` and `cifar100`
     seed: int = 0
 
     def __post_init__(self) -> None:

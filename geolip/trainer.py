@@ -125,7 +125,7 @@ class Stepper:
         if isinstance(buffer, EmbeddingBuffer):
             first_view = output["embedding"].detach()[: len(labels)]
             buffer.add(self.ranks.gather(first_view), self.ranks.gather(labels))
-            if (step + 1) % self.recipe.push_every == 0 and step < self.recipe.push_until * self.total_steps:
+            if (step + 1) % self.recipe.push_every == 0:
                 head.push_anchors(push, buffer.emb, buffer.labels)
                 self.ranks.broadcast([head.constellation.anchors.data, *self.pushing["push"].buffers()])
         return dict(zip(figures, values, strict=False))

@@ -63,6 +63,14 @@ def test_integer_labels_index_the_runs_classes(cli, stripes, stripes_run):
     assert scores["accuracy"] == 1 and [row["count"] for row in scores["per_class"].values()] == [0, 1, 1]
 
 
+def test_inspect_takes_a_run_or_embeddings(cli, stripes_run, tmp_path):
+    assert cli("inspect", stripes_run, "--out", "run.html")[0] == 0
+    assert "across" in (tmp_path / "run.html").read_text(encoding="utf-8")
+    np.save("flat.npy", 1 + 1e-4 * np.random.default_rng(0).normal(size=(200, 32)))
+    status, out, _ = cli("inspect", "flat.npy")
+    assert status == 0 and "collapsed" in out.lower() and (tmp_path / "report.html").exists()
+
+
 def test_names_cannot_drive_the_terminal(cli, stripes, stripes_run):
     Image.fromarray(stripes[0][0]).save("\x1b[2J\n衣.png")
     status, out, _ = cli("predict", stripes_run, ".")
@@ -89,6 +97,8 @@ def test_names_cannot_drive_the_terminal(cli, stripes, stripes_run):
         ("predict done flat.npz", "shape"),
         ("predict done one.npz --top 0", "top must be"),
         ("export done --out model.pkl", "'.pt2', '.onnx'"),
+        ("inspect done --out note.txt", "note.txt"),
+        ("inspect one.npz", "shape"),
         ("", "COMMAND"),
     ],
 )
