@@ -7,21 +7,17 @@ go to benchmarks/results/report.json. Linux and macOS only.
 """
 
 import json
-import os
-import platform
 import resource
 import subprocess
 import sys
 import tempfile
 import time
-from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
-from folders import processor
+from record import record
 
 ROWS, DIM, CLASSES = 100_000, 384, 100
-RESULTS = Path(__file__).parent / "results" / "report.json"
 PROGRAM = """
 import json, sys
 from geolip.report import inspect
@@ -46,21 +42,8 @@ def main() -> None:
         found = json.loads(subprocess.check_output([sys.executable, "-c", PROGRAM, source, page]))
         seconds, size = time.perf_counter() - start, page.stat().st_size
     peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    results = {
-        "command": "python benchmarks/report.py",
-        "hardware": {"processor": processor(), "cores": os.cpu_count(), "system": platform.system()},
-        "versions": {"python": platform.python_version()} | {p: version(p) for p in ("torch", "numpy", "plotly")},
-        "rows": ROWS,
-        "dim": DIM,
-        "classes": CLASSES,
-        "seconds": round(seconds, 1),
-        "peak_memory_mb": round(peak / 1e6),
-        "page_mb": round(size / 1e6, 1),
-        **found,
-    }
-    RESULTS.parent.mkdir(exist_ok=True)
-    RESULTS.write_text(json.dumps(results, indent=2) + "\n")
-    print(RESULTS.read_text())
+    costs = {"seconds": round(seconds, 1), "peak_memory_mb": round(peak / 1e6), "page_mb": round(size / 1e6, 1)}
+    record("report", "python benchmarks/report.py", rows=ROWS, dim=DIM, classes=CLASSES, **costs, **found)
 
 
 if __name__ == "__main__":
