@@ -66,3 +66,16 @@ from .report import Report as Report
 from .report import inspect as inspect
 from .viz.gates import explore_gate as explore_gate
 from .viz.gates import plot_gate_history as plot_gate_history
+from .viz.globe import plot_sphere as plot_sphere
+from .viz.anchor_figures import explore_starts as explore_starts
+from .viz.anchor_figures import explore_repulsion as explore_repulsion
+from .viz.anchor_figures import explore_constellation as explore_constellation
+from .viz.anchor_figures import explore_patchwork as explore_patchwork
+from .viz.layer_figures import explore_phases as explore_phases
+from .viz.layer_figures import explore_depth as explore_depth
+from .viz.layer_figures import explore_magnitude as explore_magnitude
+from .viz.training_figures import explore_push as explore_push
+from .viz.training_figures import explore_losses as explore_losses
+from .viz.training_figures import explore_volumes as explore_volumes
+from .viz.training_figures import SphereRecorder as SphereRecorder
+from .viz.training_figures import explore_training as explore_training

@@ -7,6 +7,7 @@ __all__ = ['epoch_line', 'plot_curves']
 
 # %% ../../nbs/33_progress.ipynb #c02
 from collections.abc import Mapping, Sequence
+from io import BytesIO
 from typing import Any
 
 import matplotlib as mpl
@@ -45,12 +46,20 @@ _PANELS = {
 }
 
 
+class _Picture(Figure):
+    "A figure that a notebook can show even if pyplot was never imported."
+
+    def _repr_png_(self) -> bytes:
+        self.savefig(png := BytesIO(), format="png", dpi="figure")
+        return png.getvalue()
+
+
 def plot_curves(history: Sequence[Mapping[str, Any]]) -> Figure:
     "Losses, accuracies and geometry against the epoch, from a run's `history`."
     if not history:
         raise ValueError("there are no finished epochs to plot")
     with mpl.rc_context(STYLE):
-        figure = Figure(figsize=(8, 4.8))
+        figure = _Picture(figsize=(8, 4.8))
         for ax, (label, series) in zip(figure.subplots(2, 2).flat, _PANELS.items(), strict=True):
             for key, name in series.items():
                 if points := [(row["epoch"], row[key]) for row in history if row.get(key) is not None]:
