@@ -253,7 +253,7 @@ def lora_controller(
     controller.gates = gates
     thetas = {gate.theta for gate in gates.values()}
     if any("initial_lr" in g and g.get("weight_decay") and thetas & set(g["params"]) for g in optimizer.param_groups):
-        raise ValueError("the optimiser decays gate thresholds: build it from geolip.param_groups(model, weight_decay)")
+        raise ValueError("the optimiser decays gate thresholds: build it from geolip.rules.param_groups")
     controller.attach(optimizer)
     return controller
 
