@@ -16,7 +16,7 @@ test: lint
 	$(ONE_THREAD) $(BIN)/nbdev_test --n_workers $(WORKERS)
 	$(ONE_THREAD) $(BIN)/pytest -q -n $(WORKERS) -m "not slow"
 
-test-slow: $(VENV)/.dev  ## wheels, pretrained models, and the built site in a browser
+test-slow: $(VENV)/.dev  ## wheels, pretrained models, and in a browser the site that `make docs` built
 	$(ONE_THREAD) $(BIN)/pytest -q -n $(WORKERS) --dist loadfile -m slow
 
 lint: $(VENV)/.dev

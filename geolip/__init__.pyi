@@ -47,6 +47,7 @@ from .push import AnchorPush as AnchorPush
 from .push import EmbeddingBuffer as EmbeddingBuffer
 from .recipes import RECIPES as RECIPES
 from .recipes import Recipe as Recipe
+from .recipes import Settings as Settings
 from .relay import ConstellationRelay as ConstellationRelay
 from .relay import RelayLayer as RelayLayer
 from .rules import param_groups as param_groups
@@ -79,3 +80,5 @@ from .viz.training_figures import explore_losses as explore_losses
 from .viz.training_figures import explore_volumes as explore_volumes
 from .viz.training_figures import SphereRecorder as SphereRecorder
 from .viz.training_figures import explore_training as explore_training
+
+__version__: str

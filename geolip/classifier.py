@@ -58,6 +58,11 @@ class Blueprint:
         "Whether the backbone comes from timm or from the user."
         return self.backbone not in ("conv", "none")
 
+    @property
+    def timm_name(self) -> str | None:
+        "The backbone's name in timm, if it is from there."
+        return self.backbone if self.borrowed and self.backbone != "custom" else None
+
 
 def draw_blueprint(settings: Settings, n_classes: int, backbone: str, width: int | None = None) -> Blueprint:
     "The blueprint that `settings` ask for."

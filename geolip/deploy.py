@@ -22,7 +22,7 @@ from .classifier import Classifier
 from .preprocessing import Preprocessing
 from .rules import check_choice
 from .runs import Run, load
-from .storage import atomic
+from .storage import as_path, atomic
 
 # %% ../nbs/36_deploy.ipynb #c05
 def _write_pt2(program: torch.export.ExportedProgram, path: Path, notes: str) -> Callable[[Tensor], Tensor]:
@@ -73,7 +73,7 @@ def export(
     out: str | Path,  # A new `.pt2` or `.onnx` file
 ) -> float:  # The largest difference found between the file's logits and the model's
     "Write `run` as a standalone model, having checked that the file gives the model's answers."
-    out = Path(out).expanduser()
+    out = as_path(out)
     check_choice("the file's extension", suffix := out.suffix.lower(), _WRITERS)
     if out.exists():
         raise FileExistsError(f"{out} exists already: choose another name, or delete it")
@@ -88,7 +88,12 @@ def export(
     out.parent.mkdir(parents=True, exist_ok=True)
     with atomic(out) as scratch, warnings.catch_warnings(action="ignore", category=FutureWarning):
         example, any_batch = _random_samples(preprocessing, 3), {"samples": {0: torch.export.Dim.DYNAMIC}}
-        exported = _WRITERS[suffix](torch.export.export(model, (example,), dynamic_shapes=any_batch), scratch, notes)
+        try:
+            exported = _WRITERS[suffix](
+                torch.export.export(model, (example,), dynamic_shapes=any_batch), scratch, notes
+            )
+        except RuntimeError as error:  # such as a backbone that branches on its input's values
+            raise ValueError(f"PyTorch cannot export this model: {str(error).strip().splitlines()[0]}") from error
         checks = [_random_samples(preprocessing, n) for n in (1, 5)]
         got, expected = (torch.cat([f(samples) for samples in checks]) for f in (exported, model))
         gap = (got - expected).abs().max().item()

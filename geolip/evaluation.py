@@ -55,10 +55,11 @@ def _number(value: float) -> float | None:
 def score(outputs: Mapping[str, Tensor], labels: Any) -> dict[str, Any]:
     "Accuracy of the head and of leave-one-out nearest neighbours, and the shape of the embedding."
     emb, labels = outputs["embedding"], torch.as_tensor(labels)
+    paired = int((labels.bincount()[labels] > 1).sum())
     generator = torch.Generator().manual_seed(0)
     scores = {
         "accuracy": (outputs["logits"].argmax(1) == labels).double().mean().item(),
-        "knn_accuracy": knn_accuracy(emb, labels) if len(emb) > 1 else None,
+        "knn_accuracy": knn_accuracy(emb, labels) * (len(emb) / paired) if paired else None,
         "cv": _number(cv_metric(emb, n_samples=1000, generator=generator)),
         "effective_rank": _number(effective_rank(emb)),
         "mean_angle": _number(mean_pairwise_angle(emb, generator=generator)),

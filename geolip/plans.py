@@ -6,7 +6,6 @@
 __all__ = ['Plan', 'new_plan', 'resumed_plan', 'training_splits']
 
 # %% ../nbs/34_plans.ipynb #c02
-import copy
 import json
 import os
 from collections.abc import Mapping
@@ -19,9 +18,9 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from .backbones import Neck, backbone_preprocessing, pool, timm_backbone
+from .backbones import Neck, backbone_preprocessing, borrow, pool
 from .classifier import Blueprint, Classifier, draw_blueprint
-from .data import Data, Split, load_data
+from .data import NAMED_DATA, Data, Split, load_data, sample_hashes
 from .evaluation import batches
 from .folders import store_array
 from .preprocessing import Normalize, Preprocessing
@@ -45,22 +44,20 @@ class Plan:
         return self.run.model.blueprint.borrowed and not self.settings.fine_tune
 
 
-_BUILT_IN = (None, "fashion-mnist", "cifar10", "cifar100")
-
-
 def _as_json(value: Any) -> Any:
     return json.loads(json.dumps(value, default=lambda x: asdict(x) if isinstance(x, Recipe) else x.item()))
 
 
 def _describe(source: Any, data_root: str | Path | None, data: Data) -> dict[str, Any]:
     "Where the data came from, and how to recognise it."
-    named = isinstance(source, str | None) and source in _BUILT_IN
+    named = source is None or (isinstance(source, str) and source in NAMED_DATA)
     on_disk = not named and isinstance(source, str | os.PathLike)
     return {
         "in_memory": not (named or on_disk),
         "source": source if named else str(Path(source).expanduser().resolve()) if on_disk else None,
         "data_root": str(Path(data_root).expanduser().resolve()) if data_root else None,
         "rows": len(data.train.y) + len(data.val.y),
+        "numbered": data.numbered,
         "fingerprint": data.fingerprint,
     }
 
@@ -75,8 +72,6 @@ def _width(backbone: nn.Module, data: Data) -> int:
 
 
 def _backbone_name(backbone: str | nn.Module | None) -> str | None:
-    if not isinstance(backbone, str | nn.Module | None):
-        raise ValueError(f"backbone must be a timm model's name or an nn.Module; got {type(backbone).__name__}")
     return "custom" if isinstance(backbone, nn.Module) else backbone
 
 
@@ -89,10 +84,10 @@ def new_plan(
 ) -> Plan:
     "Load the data, build the model, and fill in the settings that were left open."
     settings, name = _settings(given), _backbone_name(backbone)
-    if settings.fine_tune and name is None:
-        raise ValueError("fine_tune needs a backbone to tune")
-    torch.default_generator.manual_seed(settings.seed)
-    module = timm_backbone(backbone) if isinstance(backbone, str) else copy.deepcopy(backbone)
+    torch.default_generator.manual_seed(int(settings.seed) % 2**64)
+    module = borrow(backbone)
+    if settings.fine_tune and (module is None or not any(p.requires_grad for p in module.parameters())):
+        raise ValueError("fine_tune needs a backbone with trainable parameters")
     size = settings.image_size
     if preprocessing is None and module is not None and (preprocessing := backbone_preprocessing(module, size)):
         size = None
@@ -116,7 +111,8 @@ def new_plan(
     )
     blueprint = draw_blueprint(settings, len(data.classes), name or ("conv" if images else "none"), width)
     training = _as_json({"settings": asdict(settings), "recipe": asdict(recipe), "data": described})
-    return Plan(Run(Classifier(blueprint, data.preprocessing, module), data.classes, training), data, settings, recipe)
+    model = Classifier(blueprint, data.preprocessing, module)
+    return Plan(Run(model, data.classes, training, seen=sample_hashes(data.train.x)), data, settings, recipe)
 
 
 def _settings(given: Mapping[str, Any]) -> Settings:
@@ -164,11 +160,11 @@ def resumed_plan(
             difference = f"only one of the two has the class {odd[0]!r}"
         raise ValueError(f"cannot resume with other data: {difference}")
 
-    torch.default_generator.manual_seed(settings.seed)
-    by_name = blueprint.borrowed and blueprint.backbone != "custom"
-    module = timm_backbone(blueprint.backbone, pretrained) if by_name else copy.deepcopy(backbone)
-    assert not isinstance(module, str)
-    return Plan(Run(Classifier(blueprint, stored, module), data.classes, training), data, settings, recipe)
+    torch.default_generator.manual_seed(int(settings.seed) % 2**64)
+    model = Classifier(blueprint, stored, borrow(blueprint.timm_name or backbone, pretrained))
+    described = _describe(source, data_root, data)  # it may have moved
+    training = training if described["in_memory"] else training | {"data": described}
+    return Plan(Run(model, data.classes, training, seen=sample_hashes(data.train.x)), data, settings, recipe)
 
 # %% ../nbs/34_plans.ipynb #c12
 @torch.no_grad()
@@ -193,7 +189,6 @@ def training_splits(
     "What the trainer reads: the training and held-out samples or, under a frozen backbone, their features."
     model, train, val = plan.run.model, plan.data.train, plan.data.val
     if plan.frozen:
-        model.backbone.requires_grad_(False)
         train, val = (replace(split, x=_features(model, split.x, progress)) for split in (train, val))
     if calibrate and model.blueprint.borrowed and isinstance(model.neck, Neck):
         some = np.unique(np.linspace(0, len(train.y) - 1, 4096 if plan.frozen else 256).astype(int))

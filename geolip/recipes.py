@@ -107,6 +107,8 @@ class Settings:
         check_choice("gate", self.gate, ("cold", "tether"))
         if self.head == "linear" and self.gate != "cold":
             raise ValueError("a linear head has no relays to gate: use the geolip head, or leave gate out")
+        check_choice("fine_tune", self.fine_tune, (True, False))
+        check_choice("flip", self.flip, (True, False, None))
         check_count("seed", self.seed, least=0)
         for name, least in (("epochs", 1), ("batch_size", 2), ("image_size", 8)):
             if getattr(self, name) is not None:

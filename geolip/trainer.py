@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim.swa_utils import update_bn
 
 from .augment import augment
 from .backbones import pool
@@ -190,8 +191,15 @@ class Trainer:
         for name, value in ({"skipped": 1} if figures is None else figures | {"taken": 1}).items():
             self.tally[name] = self.tally.get(name, 0) + value
 
+    def _refresh_batch_norm(self) -> None:
+        "Running averages lag behind weights that are still moving, so measure them afresh on some training samples."
+        rows = self._order[1][: math.ceil(1024 / self.recipe.batch_size)]
+        samples = (torch.as_tensor(self.train.x[some], device=self.ranks.device) for some in rows if len(some) > 1)
+        update_bn(map(self.model.prepare, samples), self.stepper.learner.backbone)
+
     def end_epoch(self, val: Split) -> dict[str, Any]:
         "The means of the training figures since the last call, and the scores on `val`."
+        self._refresh_batch_norm()
         self.ranks.broadcast(self.stepper.learner.buffers())
         first, last = (len(val.y) * r // self.ranks.size for r in (self.ranks.rank, self.ranks.rank + 1))
         forward = self.model.classify if self.frozen else None

@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from fastcore.meta import delegates
 from filelock import FileLock, Timeout
 from torch import nn
 from tqdm.auto import tqdm
@@ -24,7 +23,6 @@ from .data import Split
 from .plans import Plan, new_plan, resumed_plan, training_splits
 from .preprocessing import Preprocessing
 from .ranks import Ranks
-from .recipes import Settings
 from geolip.runs import (
     CHECKPOINT,
     CONFIG,
@@ -38,7 +36,7 @@ from geolip.runs import (
     write_history,
     write_weights,
 )
-from .storage import atomic, load_state, save_state
+from .storage import as_path, atomic, load_state, save_state
 from .trainer import Trainer
 from .viz.progress import epoch_line, plot_curves
 
@@ -48,14 +46,15 @@ class _Keeper:
 
     def __init__(self, folder: Path | None, run: Run, trainer: Trainer) -> None:
         self.out, self.run, self.trainer = folder, run, trainer
-        self.folder = folder if trainer.ranks.rank == 0 else None
+        self.folder = folder.absolute() if folder and trainer.ranks.rank == 0 else None
         self.light = sum(p.numel() for p in run.model.parameters()) < 8e6
         self.saved_at, self.cost = time.monotonic(), 0.0
 
     def due(self, epoch_ended: bool) -> bool:
         waited = time.monotonic() - self.saved_at
         affordable = self.light or waited > 10 * self.cost
-        return affordable and (epoch_ended or waited > 60) and not self.trainer.skipped_in_a_row
+        routine = affordable and (epoch_ended or waited > 60) and not self.trainer.skipped_in_a_row
+        return routine or self.trainer.step == self.trainer.total_steps
 
     def record(self) -> None:
         gates = self.trainer.stepper.gates
@@ -73,7 +72,6 @@ class _Keeper:
         self.cost = self.saved_at - start
 
     def finish(self) -> None:
-        self.save()
         if self.folder:
             with atomic(self.folder / CURVES) as scratch:
                 plot_curves(self.run.history).savefig(scratch)
@@ -111,9 +109,9 @@ def _deferred_interrupts() -> Iterator[threading.Event]:
 
 
 def _loop(
-    plan: Plan, trainer: Trainer, val: Split, keeper: _Keeper, progress: bool, on_epoch: Callable[[Run], object] | None
+    run: Run, trainer: Trainer, val: Split, keeper: _Keeper, progress: bool, on_epoch: Callable[[Run], object] | None
 ) -> None:
-    run, total, per_epoch = plan.run, trainer.total_steps, trainer.steps_per_epoch
+    total, per_epoch = trainer.total_steps, trainer.steps_per_epoch
     started = time.monotonic()
     bar = tqdm(total=total, initial=trainer.step, unit="step", leave=False, disable=None if progress else True)
     with bar, _deferred_interrupts() as interrupted:
@@ -124,115 +122,127 @@ def _loop(
                 raise FloatingPointError(f"{trainer.skipped_in_a_row} steps in a row were not finite")
             if epoch_ended := trainer.step % per_epoch == 0:
                 run.history.append(trainer.end_epoch(val) | {"seconds": time.monotonic() - started})
+            if keeper.due(epoch_ended):
+                keeper.save()
+            elif epoch_ended:
                 keeper.record()
+            if epoch_ended:
                 if progress:
                     bar.write(epoch_line(run.history[-1], total // per_epoch))
                 if on_epoch:
                     on_epoch(run)
                 started = time.monotonic()
-            if trainer.step == total:
-                break
-            if trainer.ranks.any(interrupted.is_set()):
+            if trainer.step < total and trainer.ranks.any(interrupted.is_set()):
                 keeper.save()
                 trainer.ranks.collect(None)
                 kept = f"saved in {keeper.out}: continue with --resume (resume=True)" if keeper.out else "not saved"
                 raise KeyboardInterrupt(f"stopped at step {trainer.step} of {total}; {kept}")
-            if keeper.due(epoch_ended):
-                keeper.save()
         keeper.finish()
 
 # %% ../nbs/35_training.ipynb #c09
-@delegates(Settings)
-def fit(
-    data: Any = None,  # A folder, an `.npz`, a data set's name, `(x, y)` or a `Dataset`; by default the bundled sample
-    out: str | Path | None = None,  # The run folder; without one, nothing is written
-    *,
-    backbone: str | nn.Module | None = None,  # A timm model's name, or any module
-    resume: bool = False,  # Continue the run in `out`, or start it if it never got going
-    data_root: str | Path | None = None,  # Where named data sets are kept
-    preprocessing: Preprocessing | None = None,  # For a backbone of your own that needs a particular one
-    device: str | torch.device | None = None,  # CUDA where there is one
-    progress: bool = True,  # Show a bar, and a line per epoch
-    on_epoch: Callable[[Run], object] | None = None,  # Called with the run after each epoch
-    **kwargs: Any,
-) -> Run:
-    "Train a classifier, and return it with its history."
-    folder = None if out is None else Path(out).expanduser()
-    if resume and folder is None:
+def _heading(plan: Plan, trainer: Trainer) -> str:
+    data, ranks = plan.data, trainer.ranks
+    names = ", ".join(map(repr, data.classes[:3])) + ", ..." * (len(data.classes) > 3)
+    learning = sum(p.numel() for p in trainer.stepper.parameters)
+    where = f"{ranks.size} x {ranks.device.type}" if ranks.size > 1 else ranks.device
+    return (
+        f"{len(data.train.y):,} training and {len(data.val.y):,} held-out samples of shape {data.preprocessing.shape}, "
+        f"in {len(data.classes)} classes ({names})\ntraining {learning:,} parameters on {where}"
+        + (f", resumed at step {trainer.step} of {trainer.total_steps}" if trainer.step else "")
+    )
+
+
+def _train(
+    plan: Plan,
+    state: dict[str, Any] | None,
+    folder: Path | None,
+    ranks: Ranks,
+    progress: bool,
+    on_epoch: Callable[[Run], object] | None,
+) -> None:
+    model, settings = plan.run.model.to(ranks.device), plan.settings
+    if state:  # a frozen backbone needs its weights before the trainer can be given its features
+        model.load_state_dict(state["trainer"]["model"])
+    train, val = training_splits(plan, calibrate=state is None, progress=progress)
+    trainer = Trainer(
+        model,
+        train,
+        plan.recipe,
+        settings.epochs or 1,
+        seed=settings.seed,
+        flip=bool(settings.flip),
+        frozen=plan.frozen,
+        ranks=ranks,
+    )
+    if state:
+        trainer.load_state_dict(state["trainer"])
+        plan.run.history = state["history"]
+    keeper = _Keeper(folder, plan.run, trainer)
+    keeper.save()
+    if progress:
+        print(_heading(plan, trainer))
+    try:
+        _loop(plan.run, trainer, val, keeper, progress, on_epoch)
+    except FloatingPointError as error:
+        kept = f"{folder} keeps the last good state; in a new folder, " if folder else ""
+        raise FloatingPointError(f"training diverged at step {trainer.step}: {error}; {kept}try a lower lr") from None
+    ranks.collect(None)
+
+
+def _config_to_resume(folder: Path | None, data: Any) -> dict[str, Any] | None:
+    if folder is None:
         raise ValueError("resume needs the run's folder, out")
-    config = read_config(folder) if resume and folder and (folder / CONFIG).exists() else None
-    if folder and config is None:
-        check_vacant(folder)
-    ranks = Ranks.join(device)
-    writes, shows = folder if ranks.rank == 0 else None, progress and ranks.rank == 0
+    if (folder / CONFIG).exists():
+        return read_config(folder)
+    if data is None:
+        raise FileNotFoundError(f"there is no run to resume in {folder}: start one without --resume")
+    return None
 
-    with (
-        torch.random.fork_rng([ranks.device] if ranks.device.type == "cuda" else []),
-        torch.enable_grad(),
-        ExitStack() as stack,
-    ):
-        if folder and config:
-            plan = resumed_plan(
-                config, data, backbone, kwargs, data_root, preprocessing, not (folder / WEIGHTS).exists()
-            )
-        else:
-            plan = new_plan(data, backbone, kwargs, data_root, preprocessing)
-        if writes:
-            stack.enter_context(_claim(writes))
-        state = load_state(folder / CHECKPOINT) if folder and config and (folder / CHECKPOINT).exists() else None
-        if folder and config and state is None and (folder / WEIGHTS).exists():
-            return _finished(folder, plan, backbone, ranks.device)
-        plan.run.model.to(ranks.device)
-        if state:
-            plan.run.model.load_state_dict(state["trainer"]["model"])
-        train, val = training_splits(plan, calibrate=state is None, progress=shows)
-        settings = plan.settings
-        trainer = Trainer(
-            plan.run.model,
-            train,
-            plan.recipe,
-            settings.epochs or 1,
-            seed=settings.seed,
-            flip=bool(settings.flip),
-            frozen=plan.frozen,
-            ranks=ranks,
-        )
-        if state:
-            trainer.load_state_dict(state["trainer"])
-            plan.run.history = state["history"]
-        ranks.collect(None)  # every rank has looked at the folder before rank 0 writes to it
-        if writes and config is None:
-            check_vacant(writes)
-            write_config(plan.run, writes)
-        keeper = _Keeper(folder, plan.run, trainer)
-        keeper.save()
-        if shows:
-            print(_heading(plan, trainer))
-        try:
-            _loop(plan, trainer, val, keeper, shows, on_epoch)
-        except FloatingPointError as error:
-            kept = f"{folder} keeps the last good state; " if folder else ""
-            raise FloatingPointError(
-                f"training diverged at step {trainer.step}: {error}; {kept}try a lower lr"
-            ) from None
-        ranks.collect(None)
-    plan.run.model.eval().zero_grad()
-    return plan.run
 
-# %% ../nbs/35_training.ipynb #c10
 def _finished(folder: Path, plan: Plan, backbone: str | nn.Module | None, device: torch.device) -> Run:
     run = load(folder, backbone=backbone if isinstance(backbone, nn.Module) else None, device=device)
     if len(run.history) != plan.settings.epochs:
         raise FileNotFoundError(f"cannot resume: {folder} is unfinished, but its {CHECKPOINT} is missing")
     return run
 
-
-def _heading(plan: Plan, trainer: Trainer) -> str:
-    data, ranks = plan.data, trainer.ranks
-    learning = sum(p.numel() for p in trainer.stepper.parameters)
-    where = f"{ranks.size} x {ranks.device.type}" if ranks.size > 1 else ranks.device
-    return (
-        f"{len(data.train.y):,} training and {len(data.val.y):,} held-out samples of shape {data.preprocessing.shape}, "
-        f"{len(data.classes)} classes; training {learning:,} parameters on {where}"
-        + (f", resumed at step {trainer.step} of {trainer.total_steps}" if trainer.step else "")
-    )
+# %% ../nbs/35_training.ipynb #c11
+def fit(
+    data: Any = None,  # A folder, an `.npz`, a data set's name, `(x, y)` or a `Dataset`; by default the bundled sample
+    out: str | Path | None = None,  # The run folder; without one, nothing is written
+    *,
+    backbone: str | nn.Module | None = None,  # A timm model's name, or any module
+    resume: bool = False,  # Continue the run in `out`, or, given `data`, start it if it never got going
+    data_root: str | Path | None = None,  # Where named data sets are kept
+    preprocessing: Preprocessing | None = None,  # For a backbone of your own that needs a particular one
+    device: str | torch.device | None = None,  # CUDA where there is one
+    progress: bool = True,  # Show a bar, and a line per epoch
+    on_epoch: Callable[[Run], object] | None = None,  # Called with the run after each epoch
+    **settings: Any,  # `epochs`, `seed`, `size`, `recipe`, `head`, `gate`, `fine_tune`, and the rest of `Settings`
+) -> Run:
+    "Train a classifier, and return it with its history."
+    folder = None if out is None else as_path(out)
+    config = _config_to_resume(folder, data) if resume else None
+    if folder and config is None:
+        check_vacant(folder)
+    ranks = Ranks.join(device)
+    own_random_state = torch.random.fork_rng([ranks.device] if ranks.device.type == "cuda" else [])
+    with own_random_state, torch.enable_grad(), ExitStack() as stack:
+        state = None
+        if folder and config:
+            begun = (folder / WEIGHTS).exists()
+            plan = resumed_plan(config, data, backbone, settings, data_root, preprocessing, pretrained=not begun)
+            if (folder / CHECKPOINT).exists():
+                state = load_state(folder / CHECKPOINT)
+            elif begun:
+                return _finished(folder, plan, backbone, ranks.device)
+        else:
+            plan = new_plan(data, backbone, settings, data_root, preprocessing)
+        ranks.collect(None)  # every rank has looked at the folder before rank 0 writes to it
+        if folder and ranks.rank == 0:
+            stack.enter_context(_claim(folder))
+            if config is None:
+                check_vacant(folder)  # another run may have taken it while the data loaded
+            write_config(plan.run, folder)
+        _train(plan, state, folder, ranks, progress and ranks.rank == 0, on_epoch)
+    plan.run.model.eval().zero_grad()
+    return plan.run

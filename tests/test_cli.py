@@ -89,6 +89,7 @@ def test_names_cannot_drive_the_terminal(cli, stripes, stripes_run):
         ("train --out run --backbone resnet19", "no model"),
         ("train --out done", "--resume"),
         ("train --out done --resume --seed 4", "seed is 4 but was 0"),
+        ("train --out run --resume", "no run to resume"),
         ("train --out note.txt", "note.txt"),
         ("train", "--out"),
         ("evaluate nowhere", "not a run folder"),

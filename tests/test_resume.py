@@ -78,7 +78,7 @@ def test_death_in_the_middle_of_any_save(stripes, unbroken, tmp_path, monkeypatc
     rename, epochs = Path.replace, []
 
     def die(scratch, target):
-        if target.name == name and (len(epochs) == 2 or not late or name == "config.json"):
+        if target.name == name and (epochs or not late or name == "config.json"):
             raise Killed
         return rename(scratch, target)
 
@@ -152,7 +152,7 @@ def test_a_real_process_interrupted_and_then_killed(stripes_file, tmp_path):
         return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
     def stop_after_two_epochs(process, number):
-        for _ in range(3):
+        for _ in range(4):
             process.stdout.readline()
         os.kill(process.pid, number)
         return process.communicate()[1], process.returncode

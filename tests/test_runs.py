@@ -52,14 +52,25 @@ def test_a_cut_file_is_named(folder, name):
         geolip.load(folder)
 
 
-def test_evaluation_never_scores_changed_data_as_held_out(stripes, tmp_path):
-    x, y = stripes
-    np.savez(tmp_path / "data.npz", x=x, y=y)
-    run = geolip.fit(tmp_path / "data.npz", epochs=1, seed=3, progress=False)
+def test_evaluation_does_not_pass_training_samples_off_as_held_out(stripes, stripes_run, caplog):
+    (x, y), run = stripes, geolip.load(stripes_run, device="cpu")
     assert run.evaluate()["count"] == 12 and run.evaluate()["cv"] == run.history[-1]["cv"]
-    np.savez(tmp_path / "data.npz", x=x[::-1], y=y[::-1])
-    with pytest.raises(ValueError, match="has changed"):
-        run.evaluate()
+    grown = np.concatenate([x[::-1], x[:5] + 1]), np.concatenate([y[::-1], y[:5]])
+    assert run.evaluate(grown)["count"] == 12 + 5 and not caplog.text
+    assert run.evaluate((x[:20], y[:20]))["count"] == 20
+    assert "of these 20 samples" in caplog.text
+
+
+def test_a_tilde_is_the_home_folder(stripes_run, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    geolip.load(stripes_run).save("~/copy")
+    assert (tmp_path / "copy" / "config.json").exists() and geolip.load("~/copy").evaluate()["count"] == 12
+
+
+def test_someone_elses_config_is_kept(stripes_run, tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    with pytest.raises(FileExistsError, match="would overwrite"):
+        geolip.load(stripes_run).save(tmp_path)
 
 
 def test_embeddings_are_unit_rows_in_input_order(stripes_run, stripes):

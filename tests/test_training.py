@@ -23,7 +23,7 @@ def test_a_run_learns_and_records_every_epoch(stripes_run):
     assert last["loss"] == pytest.approx(last["external"] + last["geometric"] + last["internal"])
     assert last["cv"] > 0 and 3 <= last["anchors_in_use"] <= 12
     files = {path.name for path in stripes_run.iterdir()} - {".lock"}
-    assert files == {"config.json", "model.safetensors", "metrics.jsonl", "curves.png"}
+    assert files == {"config.json", "model.safetensors", "metrics.jsonl", "curves.png", "seen.safetensors"}
 
 
 def test_metrics_are_on_disk_as_each_epoch_ends(stripes, tmp_path):
@@ -81,6 +81,13 @@ def test_a_last_batch_of_one_and_data_smaller_than_a_batch(stripes, n, batch_siz
     data = {"train_x": x[:n], "train_y": y[:n], "test_x": x[:1], "test_y": y[:1]}
     (epoch,) = geolip.fit(data, epochs=1, batch_size=batch_size, head=head, **QUICK).history
     assert epoch["skipped"] == 0 and epoch["loss"] > 0 and epoch["knn_accuracy"] is None
+
+
+def test_a_run_of_five_steps_is_not_undone_by_stale_batch_norm_statistics():
+    sample = geolip.load_data().val
+    x, y = (a[np.isin(sample.y, [1, 8])] for a in (sample.x, sample.y))
+    data = {"train_x": x[:50], "train_y": y[:50], "test_x": x[50:150], "test_y": y[50:150]}
+    assert geolip.fit(data, epochs=5, **QUICK).history[-1]["accuracy"] > 0.9
 
 
 def test_a_dataset_trains_like_its_arrays(stripes):
@@ -144,6 +151,8 @@ def test_an_absurd_learning_rate_leaves_a_model_that_answers(stripes, tmp_path):
         ({"head": "linear", "gate": "tether"}, "no relays"),
         ({"fine_tune": True}, "needs a backbone"),
         ({"backbone": nn.Flatten(), "flip": True}, "nothing to mirror"),
+        ({"backbone": nn.Conv2d(1, 4, 3).requires_grad_(False), "fine_tune": True}, "trainable parameters"),
+        ({"flip": "no"}, "flip must be"),
         ({"backbone": 3}, "timm model's name"),
         ({"device": "gpu"}, "device must be one of cpu"),
         ({"learning_rate": 0.1}, "'lr'"),
