@@ -9,7 +9,7 @@ __all__ = ['augment']
 import torch
 from torch import Tensor
 
-from .rules import check_count, check_range
+from .rules import check_count
 
 # %% ../nbs/24_augment.ipynb #c05
 def augment(
@@ -17,15 +17,11 @@ def augment(
     *,
     shift: int = 2,  # The most pixels to move by, each way
     flip: bool = True,  # Mirror half of the images, left to right
-    jitter: float = 0.0,  # The most to change contrast (as a share) and brightness (in deviations)
-    erase: float = 0.0,  # The sides of a blanked patch, as a share of the image's
 ) -> Tensor:  # `(N, C, H, W)`, channels-last
     "A random variant of each image, drawn from torch's global generator."
     if x.ndim != 4 or not x.is_floating_point():
         raise ValueError(f"augment takes (N, C, H, W) floats; got {x.dtype} of shape {tuple(x.shape)}")
     check_count("shift", shift, 0)
-    check_range("jitter", jitter, 0, 1, "[)")
-    check_range("erase", erase, 0, 1, "[)")
     (n, channels, height, width), device = x.shape, x.device
     i, j = torch.arange(height, device=device), torch.arange(width, device=device)
 
@@ -36,14 +32,4 @@ def augment(
     source = (rows[:, :, None] * width + columns[:, None, :]).view(n, height * width, 1)
     pixels = x.permute(0, 2, 3, 1).reshape(n, height * width, channels)
     out = pixels.gather(1, source.expand(-1, -1, channels)).view(n, height, width, channels)
-
-    if jitter:
-        contrast, brightness = (torch.rand(2, n, 1, 1, 1, device=device, dtype=x.dtype) * 2 - 1) * jitter
-        out = out * (1 + contrast) + brightness
-    if erase:
-        tall, wide = max(1, round(erase * height)), max(1, round(erase * width))
-        i = i - torch.randint(height - tall + 1, (n, 1), device=device)
-        j = j - torch.randint(width - wide + 1, (n, 1), device=device)
-        patch = ((i >= 0) & (i < tall))[:, :, None] & ((j >= 0) & (j < wide))[:, None, :]
-        out = out.masked_fill_(patch[..., None], 0)
     return out.permute(0, 3, 1, 2)

@@ -1,5 +1,10 @@
+import hashlib
+import json
 import os
+import struct
 import sys
+import zipfile
+from dataclasses import asdict, replace
 from types import SimpleNamespace
 from urllib.error import URLError
 
@@ -11,7 +16,8 @@ from hypothesis import strategies as st
 from PIL import Image
 from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset
 
-from geolip.data import load_data, load_labelled, read_inputs, stratified_split
+from geolip.data import Split, load_data, load_labelled, read_inputs, sample_hashes, stratified_split
+from geolip.folders import LazyArray, lazy_rows
 from geolip.preprocessing import Normalize, Preprocessing
 
 RNG = np.random.default_rng(0)
@@ -42,7 +48,7 @@ def test_bundled_sample():
     assert not {x.tobytes() for x in data.train.x} & {x.tobytes() for x in data.val.x}
 
 
-@given(st.lists(st.integers(1, 60), min_size=2, max_size=8), st.integers(0, 9))
+@given(st.lists(st.integers(1, 60), min_size=2, max_size=8).filter(lambda counts: max(counts) > 1), st.integers(0, 9))
 def test_split_is_a_stratified_partition(counts, seed):
     y = np.random.default_rng(seed).permutation(np.repeat(np.arange(len(counts)), counts))
     kept, held = stratified_split(y, seed)
@@ -144,20 +150,23 @@ def test_labels(labels, classes):
     data = load_data((ROWS, labels))
     assert data.classes == classes and data.train.y.dtype == np.int64
     np.testing.assert_array_equal(data.train.y, Y[stratified_split(Y)[0]])
-    np.testing.assert_array_equal(load_labelled((ROWS, labels), classes, data.preprocessing).y, Y)
+    np.testing.assert_array_equal(
+        load_labelled((ROWS, labels), classes, data.preprocessing, numbered=data.numbered).y, Y
+    )
 
 
 def test_integer_labels_when_evaluating():
-    def positions(labels, run, **more):
-        return load_labelled({"x": ROWS[:2], "y": labels, **more}, run, Preprocessing((5,))).y.tolist()
+    def positions(labels, run, numbered=False, **more):
+        source = {"x": ROWS[:2], "y": labels, **more}
+        return load_labelled(source, run, Preprocessing((5,)), numbered=numbered).y.tolist()
 
     assert positions([2, 0], ["z", "y", "x"]) == [2, 0]
-    assert positions([2, 10], ["1", "10", "2"]) == [2, 1]
+    assert positions([2, 10], ["1", "10", "2"], numbered=True) == [2, 1]
     assert positions([2, 0], ["z", "y", "x"], classes=["x", "unused", "y"]) == [1, 2]
     assert positions([9, 4], ["4", "9"], classes=[4, 9]) == [1, 0]
-    for run in ["z", "y"], ["0", "7", "9"]:
+    for run, numbered in (["z", "y"], False), (["0", "7", "9"], True):
         with pytest.raises(ValueError, match="unknown class 2"):
-            positions([2, 0], run)
+            positions([2, 0], run, numbered)
 
 
 def test_npz(tmp_path):
@@ -212,6 +221,11 @@ def test_bad_files(tmp_path):
         ({"x": X, "y": Y - 1, "classes": ["a", "b", "c"]}, {}, "from -1"),
         ({"x": X, "y": Y, "classes": ["a", "b", "a"]}, {}, "repeated"),
         (X, {}, "got ndarray"),
+        (([X[0], X[1, :8]], [0, 1]), {}, "differ in shape"),
+        (([Image.fromarray(X[0]), X[1]], [0, 1]), {}, "all PIL images or all arrays"),
+        (([Image.fromarray(X[0])], [0, 1]), {}, "1 samples but y has 2"),
+        ({"x": X, "y": Y % 2 + 1, "classes": [1, 2, 3]}, {}, "positions"),
+        ({"test_x": X, "test_y": Y}, {}, "no training part"),
         (TensorDataset(torch.zeros(3, 2)), {}, "pair"),
         (Items([], []), {}, "empty"),
         ((ROWS, Y), {"image_size": 16}, "image_size"),
@@ -289,9 +303,12 @@ def test_backbone_images_are_enlarged_a_batch_at_a_time():
     np.testing.assert_array_equal(data.val.x[np.array([2])][0], to.read(Image.fromarray(x[stratified_split(Y)[1][2]])))
 
 
-def test_standardised_images_are_not_standardised_as_pixels_for_a_backbone():
-    z = standardised(load_data((IMAGES["standardised"][..., 0], Y), preprocessing=BACKBONE))
-    assert z.shape[1:] == (3, 32, 32) and abs(z.mean()) < 1e-3 and abs(z.std() - 1) < 1e-3
+@pytest.mark.parametrize("scale", ["standardised", "faint"])
+def test_a_given_preprocessing_is_honoured_or_refused(scale):
+    with pytest.raises(ValueError, match=r"takes pixels.*dtype='float32'"):
+        load_data((IMAGES[scale], Y), preprocessing=BACKBONE)
+    floats = replace(BACKBONE, dtype="float32")
+    assert load_data((IMAGES[scale], Y), preprocessing=floats).preprocessing == floats
 
 
 def test_tiny_images_and_many_channels():
@@ -346,3 +363,145 @@ def test_read_inputs_takes_one_sample_or_many():
         np.testing.assert_array_equal(next(read_inputs(inputs, rows))[1], ROWS[:n])
     for inputs, n in (X[0, ..., 0], 1), (X[0, ..., :1], 1), (X[:3, ..., 0], 3):
         np.testing.assert_array_equal(next(read_inputs(inputs, grey))[1], X[:n, ..., :1])
+
+
+def test_read_inputs_refuses_what_is_unclear():
+    to, three = Preprocessing(X.shape[1:]), X[:3, ..., 0]
+    for inputs, message in (three, "one image or 3 grey"), ([], "no inputs"), ([[1, 2], [3]], "differ in shape"):
+        with pytest.raises(ValueError, match=message):
+            list(read_inputs(inputs, to))
+    for inputs, n in (three[None], 1), (three[..., None], 3), (torch.from_numpy(three), 1), (X[:4, ..., 0], 4):
+        assert len(next(read_inputs(inputs, to))[1]) == n
+
+
+def test_archives_that_are_not_npz(tmp_path):
+    torch.save({"x": torch.zeros(2, 2)}, tmp_path / "a.pt")
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as file:
+        file.writestr("cats/1.png", "")
+    for name, message in ("a.pt", "PyTorch file"), ("a.zip", "unpack it"):
+        with pytest.raises(ValueError, match=message):
+            load_data(tmp_path / name)
+
+
+def test_one_line_says_that_val_arrays_are_preferred(caplog):
+    data = load_data({"x": ROWS, "y": Y, "val_x": ROWS[:3], "val_y": Y[:3], "test_x": ROWS, "test_y": Y})
+    assert len(data.val) == 3 and caplog.messages == ["val_x is used, and test_x is not"]
+
+
+def test_position_or_value_is_decided_over_all_parts():
+    source = {"train_x": ROWS, "train_y": Y + 1, "test_x": ROWS[:2], "test_y": [1, 2], "classes": [1, 2, 3]}
+    data = load_data(source)
+    assert data.numbered and data.val.y.tolist() == [0, 1]
+    for numbered in False, True:
+        assert load_labelled(source, data.classes, data.preprocessing, numbered=numbered).y.tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("classes", [["2", "1", "0"], ["10", "20", "30"]])
+def test_names_that_look_like_numbers_are_still_indexed(classes):
+    data = load_data({"x": ROWS, "y": Y, "classes": classes})
+    assert data.classes == classes and not data.numbered
+    np.testing.assert_array_equal(load_labelled((ROWS, Y), classes, data.preprocessing).y, Y)
+
+
+def test_sample_hashes_never_change():
+    def expected(data):
+        return int.from_bytes(hashlib.sha256(data).digest()[:8], "little", signed=True)
+
+    assert sample_hashes(np.frombuffer(b"abc", np.uint8)[None]).tolist() == [-0x1530FE7040E98746]  # ba7816bf8f01cfea
+    for dtype, code in ("<f4", "<2f"), (">f4", "<2f"), ("f8", "<2d"):
+        assert sample_hashes(np.array([[1.5, -0.0]], dtype)).tolist() == [expected(struct.pack(code, 1.5, 0))]
+    for x in X, np.asfortranarray(X), lazy_rows(X, np.arange(30)):
+        np.testing.assert_array_equal(sample_hashes(x), [expected(sample.tobytes()) for sample in X], strict=True)
+
+
+@pytest.mark.parametrize("rows", [[4, 1], Y == 2, slice(3, 9), []])
+def test_take(rows):
+    names = np.arange(30).astype(str)
+    for x in X, lazy_rows(X, np.arange(30)):
+        part = Split(x, Y, names.tolist()).take(rows)
+        assert isinstance(part.x, LazyArray) == isinstance(x, LazyArray)
+        assert (part.y.tolist(), part.names) == (Y[rows].tolist(), names[rows].tolist())
+        np.testing.assert_array_equal(part.x[:], X[rows])
+
+
+@pytest.mark.parametrize("x", [ROWS, X, X / 255])
+def test_copies_stay_on_one_side(x, caplog):
+    jitter = 1e-5 if x.ndim == 4 and x.dtype.kind == "f" else 0  # equal only once stored
+    source = np.concatenate([x, x + jitter]), np.tile(Y, 2)
+    first, again, other = (load_data(source, seed=seed) for seed in (0, 0, 1))
+    assert np.array_equal(first.val.x, again.val.x) and not np.array_equal(first.val.x, other.val.x)
+    for data in first, other:
+        assert not {x.tobytes() for x in data.train.x} & {x.tobytes() for x in data.val.x}
+        assert np.bincount(data.val.y).tolist() == [4, 4, 4] and not caplog.text
+
+
+def test_data_that_is_all_copies_trains_with_a_warning(caplog):
+    x = np.tile([[0, 0], [0, 1], [1, 0], [1, 1]], (25, 1))
+    data = load_data((x, x.sum(1) % 2))
+    assert np.bincount(data.val.y).tolist() == [10, 10] and len(np.unique(data.train.x, axis=0)) == 4
+    assert "identical" in caplog.text
+    data = load_data((np.where(Y[:, None] == 2, 0, ROWS), Y))
+    assert data.val.y.max() == 1 and "1 class(es) have too few distinct" in caplog.text
+
+
+@given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 12)), min_size=5, max_size=60), st.integers(0, 9))
+def test_any_grouping_leaves_every_class_in_training_and_something_held_out(pairs, seed):
+    y, groups = np.array(pairs).T
+    kept, held = stratified_split(y, seed, groups)
+    assert sorted([*kept, *held]) == list(range(len(y))) and len(held) and set(y[kept]) == set(y)
+    if set(groups[kept]) & set(groups[held]):  # only by falling back on a split row by row
+        np.testing.assert_array_equal(held, stratified_split(y, seed)[1])
+
+
+def pictures(size, mode="RGB"):
+    return [Image.fromarray(x).resize(size(k)).convert(mode) for k, x in enumerate(X)]
+
+
+def folder(root, images, parts=("",)):
+    for k, image in enumerate(images):
+        path = root / parts[k // 3 % len(parts)] / "abc"[k % 3] / f"{k}.png"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        image.save(path)
+    return root
+
+
+def nearly_grey():
+    images = [image.convert("RGB") for image in pictures(lambda k: (200, 200), "L")]
+    for image in images:
+        r, g, b = image.getpixel((100, 100))
+        image.putpixel((100, 100), (min(r + 3, 255), g, b))
+    return images
+
+
+SOURCES = {
+    **{name: lambda _, x=x: (x, Y) for name, x in IMAGES.items()},
+    "rows": lambda _: (ROWS, Y),
+    "masks": lambda _: (X > 127, Y),
+    "noise": lambda _: (np.random.default_rng(0).integers(0, 256, (30, 160, 160), np.uint8), Y),
+    "tiny arrays": lambda _: (X[:, :6, :6], Y),
+    "two parts": lambda _: {"x": X, "y": Y, "test_x": X[:5, :8] / 255, "test_y": Y[:5]},
+    "tiny PIL": lambda _: (pictures(lambda k: (6, 6)), Y),
+    "grey PIL": lambda _: (pictures(lambda k: (20, 14), "L"), Y),
+    "large PIL": lambda _: (pictures(lambda k: (80, 70)), Y),
+    "mixed PIL": lambda _: Items(pictures(lambda k: (5 + k, 7))),
+    "mixed floats": lambda _: Items(np.asarray(image) / 50 - 2 for image in pictures(lambda k: (20 + k, 20))),
+    "two Datasets": lambda _: (Items(pictures(lambda k: (6, 6))), Items(pictures(lambda k: (70 + k, 70)))),
+    "folder": lambda root: folder(root, pictures(lambda k: (6, 6))),
+    "grey train": lambda root: folder(root, pictures(lambda k: (20 + k, 30), "LA"), ("train", "val")),
+    "nearly grey": lambda root: folder(root, nearly_grey()),
+}
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_loading_again_with_the_saved_preprocessing_changes_nothing(name, tmp_path):
+    source = SOURCES[name](tmp_path)
+    backbone = replace(BACKBONE, dtype="float32") if name in ("mixed floats", *list(IMAGES)[5:]) else BACKBONE
+    for options in [{}] if name == "rows" else [{}, {"image_size": 8}, {"preprocessing": backbone}]:
+        first = load_data(source, seed=3, **options)
+        saved = Preprocessing(**json.loads(json.dumps(asdict(first.preprocessing))))
+        again = load_data(source, seed=3, preprocessing=saved)
+        for field in "preprocessing", "fingerprint", "classes", "numbered":
+            assert getattr(again, field) == getattr(first, field)
+        for one, other in (first.train, again.train), (first.val, again.val):
+            np.testing.assert_array_equal(one.x[:], other.x[:], strict=True)
+            assert (one.y.tolist(), one.names) == (other.y.tolist(), other.names)

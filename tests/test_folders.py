@@ -3,12 +3,12 @@ import shutil
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
+from torch.utils.data import ConcatDataset, Subset
 
 from geolip import folders
 from geolip.data import load_data, load_labelled, read_inputs
@@ -16,6 +16,7 @@ from geolip.folders import LazyArray, store_array
 from geolip.preprocessing import Preprocessing
 
 COLOURS = {"ant": (200, 0, 0), "bee": (0, 200, 0), "cat": (0, 0, 200)}
+RUN_CONFIG = '{"format_version": 1, "preprocessing": {}}'
 
 
 @pytest.fixture(autouse=True)
@@ -42,9 +43,18 @@ def assert_labels_match_pictures(split, classes):
     assert [classes[k] for k in split.y] == [Path(name).parent.name for name in split.names]
 
 
-@pytest.mark.parametrize("held_out", ["val", "Valid", "TEST"])
-def test_validation_folder_that_lacks_a_class(held_out, tmp_path):
-    fill(tmp_path / "Train"), fill(tmp_path / held_out, ["bee", "cat"], 2)
+@pytest.mark.parametrize(
+    ("train", "held_out"),
+    [
+        ("Train", "val"),
+        ("train", "Valid"),
+        ("training_set", "test_set"),
+        ("TrainSet", "TEST"),
+        ("train2017", "val2017"),
+    ],
+)
+def test_validation_folder_that_lacks_a_class(train, held_out, tmp_path):
+    fill(tmp_path / train), fill(tmp_path / held_out, ["bee", "cat"], 2)
     data = load_data(tmp_path)
     assert (data.classes, len(data.train), data.val.y.tolist()) == (list(COLOURS), 15, [1, 1, 2, 2])
     for source in tmp_path, tmp_path / held_out:
@@ -76,10 +86,18 @@ def test_layouts(tmp_path, caplog):
 
 def test_litter_is_not_data(tmp_path, caplog):
     clean = load_data(fill(tmp_path))
-    for name in ["ant/._0.png", "ant/Thumbs.db", ".git/a.png", "__MACOSX/ant/a.png", "bee/@eaDir/a.png", "run/a.png"]:
+    for name in [
+        "ant/._0.png",
+        "ant/Thumbs.db",
+        ".git/a.png",
+        "__MACOSX/ant/a.png",
+        "bee/@eaDir/a.png",
+        "run/curves.png",
+    ]:
         put(tmp_path / name)
     for name in ["README.md", "ant/0.xml", "run/model.safetensors"]:
         (tmp_path / name).write_text("text")
+    (tmp_path / "run" / "config.json").write_text(RUN_CONFIG)
     (tmp_path / "ant" / "up").symlink_to(tmp_path)
     (tmp_path / "bee" / "here").symlink_to(tmp_path / "bee")
     assert load_data(tmp_path).fingerprint == clean.fingerprint
@@ -159,7 +177,7 @@ def test_size_and_channels(tmp_path):
 def test_folder_on_disk_equals_folder_in_memory(tmp_path, cache, monkeypatch):
     in_memory, files = load_data(fill(tmp_path)), set(tmp_path.rglob("*"))
     assert not cache.exists()
-    monkeypatch.setattr(folders, "store_array", partial(store_array, in_memory=100))
+    monkeypatch.setattr(folders, "_IN_MEMORY", 100)
     on_disk = load_data(tmp_path)
     assert isinstance(on_disk.train.x, LazyArray)
     assert (on_disk.fingerprint, on_disk.preprocessing) == (in_memory.fingerprint, in_memory.preprocessing)
@@ -169,9 +187,10 @@ def test_folder_on_disk_equals_folder_in_memory(tmp_path, cache, monkeypatch):
     assert os.name == "nt" or not list(cache.iterdir())
 
 
-def test_store_indexes_like_an_array_from_many_threads():
+def test_store_indexes_like_an_array_from_many_threads(monkeypatch):
+    monkeypatch.setattr(folders, "_IN_MEMORY", 1000)
     x = np.random.default_rng(0).random((50, 3, 2))
-    stored = store_array(np.array_split(x, 7), in_memory=1000)
+    stored = store_array(np.array_split(x, 7))
     indices = [3, -1, slice(None), slice(45, 99), slice(40, 2, -3), slice(0, 0), [5, 6, 7, 7, 0, -2], np.array([49])]
     with ThreadPoolExecutor(4) as pool:
         for index, rows in zip(indices * 20, pool.map(stored.__getitem__, indices * 20), strict=True):
@@ -183,10 +202,89 @@ def test_store_indexes_like_an_array_from_many_threads():
         store_array([x, x.astype(np.float32)])
 
 
-def test_store_memory_is_bounded():
+def test_store_memory_is_bounded(monkeypatch):
+    monkeypatch.setattr(folders, "_IN_MEMORY", 1_000_000)
     tracemalloc.start()
-    stored = store_array((np.full((10, 10_000), k, np.uint8) for k in range(200)), in_memory=1_000_000)
+    stored = store_array(np.full((10, 10_000), k, np.uint8) for k in range(200))
     assert stored[[1999, 10]][:, 0].tolist() == [199, 1]
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 4_000_000  # of 20 MB stored
+
+
+@pytest.mark.parametrize("tops", [("images", "val"), ("seg_train", "seg_test"), ("train", "holdout"), ("x", "y")])
+def test_layout_with_two_readings_is_refused(tops, tmp_path):
+    for top in tops:
+        fill(tmp_path / "data" / "all" / top, each=1)
+    with pytest.raises(ValueError, match=r"cannot tell the classes.*both hold a folder 'ant'"):
+        load_data(tmp_path / "data" / "all")
+    assert len(load_labelled(tmp_path / "data" / "all", tops, Preprocessing((8, 8, 3)))) == 6
+    (tmp_path / "data" / "all").rename(tmp_path / "data" / "train")  # the way out that the message gives
+    assert load_data(tmp_path / "data").classes == sorted(tops)
+
+
+def test_classes_that_only_look_like_parts(tmp_path):
+    for k, names in enumerate([["testudo", "trains", "valley"], ["test1", "test2"]]):
+        assert load_data(fill(tmp_path / str(k), names)).classes == names
+    fill(tmp_path / "deep", ["trains/images", "valley/images"])
+    assert load_data(tmp_path / "deep").classes == ["trains", "valley"]
+    fill(tmp_path / "two" / "train"), fill(tmp_path / "two" / "train_extra")
+    with pytest.raises(ValueError, match="two training folders"):
+        load_data(tmp_path / "two")
+
+
+def test_one_line_says_that_val_is_preferred_to_test(tmp_path, caplog):
+    fill(tmp_path / "train"), fill(tmp_path / "val", each=1), fill(tmp_path / "test")
+    load_data(tmp_path)
+    assert caplog.messages == [f"{tmp_path / 'val'} is the held-out part; {tmp_path / 'test'} is not used"]
+
+
+def test_photos_beside_weights_are_never_dropped_silently(tmp_path, caplog):
+    fill(tmp_path / "train"), fill(tmp_path / "val", each=1)
+    for folder in "train/ant", "val":
+        (tmp_path / folder / "model.safetensors").write_text("weights")
+        (tmp_path / folder / "config.json").write_text('{"architectures": []}')
+    data = load_data(tmp_path)
+    assert (data.classes, len(data.train), len(data.val), caplog.text) == (list(COLOURS), 15, 3, "")
+    put(tmp_path / "train" / "run" / "curves.png"), put(tmp_path / "train" / "run" / "mine.png")
+    (tmp_path / "train" / "run" / "config.json").write_text(RUN_CONFIG)
+    assert load_data(tmp_path).fingerprint == data.fingerprint
+    assert len(caplog.messages) == 1 and "saved run, but holds 1 image" in caplog.text
+
+
+def test_a_lost_class_is_named(tmp_path, caplog):
+    for path in (fill(tmp_path) / "bee").iterdir():
+        path.write_text("?")
+    assert load_data(tmp_path).classes == ["ant", "cat"] and "class 'bee' is lost" in caplog.text
+
+
+def test_copies_of_a_file_stay_on_one_side(tmp_path):
+    for path in list(fill(tmp_path).rglob("*.png")):
+        with Image.open(path) as image:
+            image.save(path.with_name(f"{path.stem} copy.bmp"))
+    for seed in range(3):
+        data = load_data(tmp_path, seed=seed)
+        assert data.val.y.tolist() == [0, 0, 1, 1, 2, 2]
+        assert not {x.tobytes() for x in data.train.x} & {x.tobytes() for x in data.val.x}
+
+
+def test_folders_named_by_number_take_integer_labels(tmp_path):
+    data = load_data(fill(tmp_path, [str(k) for k in range(1, 13)], 1))
+    assert data.numbered and data.classes == [str(k) for k in range(1, 13)]
+    split = load_labelled((data.val.x[:3], [2, 10, 12]), data.classes, data.preprocessing, numbered=data.numbered)
+    assert [data.classes[k] for k in split.y] == ["2", "10", "12"]
+
+
+def test_joined_image_folders_are_matched_by_name(tmp_path):
+    from torchvision.datasets import ImageFolder
+
+    data = load_data(fill(tmp_path / "all"))
+    one, two = (ImageFolder(fill(tmp_path / str(k), names, 2)) for k, names in enumerate([["bee", "cat"], ["ant"]]))
+    for source in ConcatDataset([one]), Subset(ConcatDataset([one, Subset(two, [1])]), [3, 4, 0]):
+        split = load_labelled(source, data.classes, data.preprocessing)
+        np.testing.assert_array_equal(split.y, split.x[:, 0, 0].argmax(1))
+    assert sorted(load_data(ConcatDataset([one, two])).classes) == data.classes
+    numbers = Subset(ImageFolder(fill(tmp_path / "numbers", "123", 1)), [1, 2])
+    assert load_labelled(numbers, ["1", "2", "3"], data.preprocessing, numbered=True).y.tolist() == [1, 2]
+    with pytest.raises(ValueError, match="some do not"):
+        load_data(ConcatDataset([one, [(Image.new("RGB", (12, 10)), 0)]]))

@@ -154,7 +154,17 @@ def test_bad_arrays(x, message):
 
 @pytest.mark.parametrize(
     "options",
-    [{"shape": (8, 8)}, {"mean": (0, 0)}, {"std": (-1,)}, {"crop": 0}, {"interpolation": "Cubic"}, {"dtype": "int8"}],
+    [
+        {"shape": (8, 8)},
+        {"mean": (0, 0)},
+        {"std": (-1,)},
+        {"crop": 0},
+        {"interpolation": "Cubic"},
+        {"dtype": "int8"},
+        {"limits": (2, 1)},
+        {"limits": ()},
+        {"spread": -1},
+    ],
 )
 def test_bad_settings(options):
     with pytest.raises(ValueError, match=next(iter(options))):
@@ -185,3 +195,9 @@ def test_normalize_rows_keeps_float64_and_tames_idle_columns():
 
 def test_normalize_survives_a_deviation_too_small_to_invert():
     assert Normalize(Preprocessing((1,), std=(1e-44,)))(torch.zeros(1, 1)).item() == 0
+
+
+def test_fields_of_format_version_1():
+    saved = {"shape": [8, 8, 1], "mean": [0.5], "std": [0.2], "crop": 0.9, "interpolation": "bilinear"}
+    saved |= {"dtype": "uint8", "white": 1, "limits": [0.0, 255.0], "spread": 200.0}
+    assert json.loads(json.dumps(asdict(Preprocessing(**saved)))) == saved
