@@ -189,6 +189,13 @@ def _train(
     ranks.collect(None)
 
 
+def _check_apart(folder: Path, data: Any) -> None:
+    "A run folder does not count as data, so making one of a class folder would hide that class."
+    inside = isinstance(data, str | Path) and folder.resolve().is_relative_to(as_path(data).resolve())
+    if inside and any(folder.glob("[!.]*")):
+        raise FileExistsError(f"{folder} is part of the data: write the run to a new folder")
+
+
 def _config_to_resume(folder: Path | None, data: Any) -> dict[str, Any] | None:
     if folder is None:
         raise ValueError("resume needs the run's folder, out")
@@ -224,6 +231,7 @@ def fit(
     config = _config_to_resume(folder, data) if resume else None
     if folder and config is None:
         check_vacant(folder)
+        _check_apart(folder, data)
     ranks = Ranks.join(device)
     own_random_state = torch.random.fork_rng([ranks.device] if ranks.device.type == "cuda" else [])
     with own_random_state, torch.enable_grad(), ExitStack() as stack:

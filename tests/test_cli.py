@@ -40,6 +40,7 @@ def test_train_gives_the_run_that_fit_gives(cli, stripes, stripes_file, stripes_
 def test_a_folder_from_training_to_prediction(cli, stripes, tmp_path):
     save_folder(tmp_path / "my photos", stripes)
     (tmp_path / "my photos" / "down" / "torn.jpg").write_bytes(b"\xff\xd8 not much of a JPEG")
+    assert "part of the data" in cli("train", "my photos", "--out", "my photos/down")[2]
     status, _, err = cli("train", "my photos", "--out", "run", "--epochs", 6, "--batch-size", 8)
     assert status == 0 and "torn.jpg" in err
 

@@ -1,0 +1,31 @@
+"""Runs written in format version 1. Every release must open them: change the code, never the fixtures."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import geolip
+
+FIXTURES = Path(__file__).parent / "fixtures" / "format_1"
+EXPECTED = dict(np.load(FIXTURES / "expected.npz"))
+
+
+@pytest.mark.parametrize(("name", "epochs", "gates"), [("images", 4, 0), ("unfinished_rows", 3, 2)])
+def test_it_opens_whole_and_gives_the_same_answers(name, epochs, gates):
+    run = geolip.load(FIXTURES / name, device="cpu")
+    assert (run.classes, len(run.history), len(run.gate_history)) == (["across", "down", "plain"], epochs, gates)
+    logits = run.model(torch.tensor(run.model.preprocessing.conform(EXPECTED[name])))["logits"]
+    np.testing.assert_allclose(logits.detach(), EXPECTED[f"{name}_logits"], atol=1e-4)
+    scores = run.evaluate((EXPECTED[name], EXPECTED["y"]))
+    assert (scores["count"], scores["accuracy"]) == (6, run.history[-1]["accuracy"])
+
+
+def test_its_checkpoint_resumes(tmp_path):
+    folder = shutil.copytree(FIXTURES / "unfinished_rows", tmp_path / "run")
+    before = geolip.load(folder).history
+    run = geolip.fit((EXPECTED["unfinished_rows"], EXPECTED["y"]), folder, resume=True, progress=False)
+    assert run.history[:3] == before and len(run.history) == 4
+    assert run.history[-1]["loss"] < before[0]["loss"]
