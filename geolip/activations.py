@@ -7,18 +7,39 @@ __all__ = ['ACTIVATIONS', 'SquaredReLU', 'StarReLU', 'make_activation']
 
 # %% ../nbs/02_activations.ipynb #c02
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .rules import check_choice
+from .rules import check_choice, eager_on_cpu
 
-# %% ../nbs/02_activations.ipynb #c04
+# %% ../nbs/02_activations.ipynb #c05
+class _SquaredReLU(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Tensor) -> Tensor:
+        return x.relu().pow_(2)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs)
+        ctx.save_for_forward(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        (x,) = ctx.saved_tensors
+        return torch.ops.aten.threshold_backward(grad, x, 0).mul_(x).mul_(2)  # `grad` where x > 0, times 2x
+
+    jvp = backward  # for an element-wise function, forward mode multiplies by the same slope
+
+
 class SquaredReLU(nn.Module):
     "`relu(x) ** 2`, the default activation throughout GeoLIP."
 
     def forward(self, x: Tensor) -> Tensor:
-        return x.relu().square()
+        return _SquaredReLU.apply(x) if x.requires_grad and eager_on_cpu(x) else x.relu().square()
 
 
 class StarReLU(SquaredReLU):
@@ -31,7 +52,7 @@ class StarReLU(SquaredReLU):
     def forward(self, x: Tensor) -> Tensor:
         return self.scale * super().forward(x) + self.bias
 
-# %% ../nbs/02_activations.ipynb #c07
+# %% ../nbs/02_activations.ipynb #c08
 ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "squared_relu": SquaredReLU,
     "star_relu": StarReLU,

@@ -20,7 +20,7 @@ from .magnitude import MagnitudeFlow
 from .objective import CoreOutput, three_domain_loss
 from .patchwork import Patchwork
 from .push import AnchorPush
-from .rules import check_count, precise
+from .rules import Linear, check_count, precise
 from .sphere import cosines, normalize
 
 # %% ../nbs/17_core.ipynb #c06
@@ -52,10 +52,10 @@ class InternalConstellationCore(nn.Module):
         self.magnitude = MagnitudeFlow(dim, n_anchors, n_comp=n_comp, gate=gate)
         self.patchwork = Patchwork(n_anchors, n_comp, d_comp, activation)
         width = self.patchwork.output_dim
-        self.bridge = nn.Linear(width, n_anchors)
-        first, last = nn.Linear(n_anchors + width + dim, width), nn.Linear(width, num_classes)
+        self.bridge = Linear(width, n_anchors)
+        first, last = Linear(n_anchors + width + dim, width), Linear(width, num_classes)
         self.task_head = nn.Sequential(first, make_activation(activation), nn.LayerNorm(width), nn.Dropout(0.1), last)
-        self.shortcut = nn.Linear(dim, num_classes, bias=False) if shortcut else None
+        self.shortcut = Linear(dim, num_classes, bias=False) if shortcut else None
         if shortcut:
             nn.init.zeros_(last.weight)
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from . import sphere
 from .geometry import random_simplices, volume_cv
-from .rules import check_count, check_range, no_autocast, precise
+from .rules import check_count, check_range, linear, no_autocast, precise
 
 # %% ../nbs/14_losses.ipynb #c06
 def _check_rows(**tensors: Tensor) -> None:
@@ -172,7 +172,7 @@ class _Overlap(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         unit, excess = ctx.saved_tensors
         with no_autocast(unit):
-            return (excess.sign() @ unit).mul_(2 * grad), None
+            return linear(excess.sign(), unit.T).mul_(2 * grad), None
 
 
 def spread_loss(

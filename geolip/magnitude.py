@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from .patchwork import GroupedLinear, check_features, compartment_mean, spread_to_anchors
 from .relay import RelayLayer
-from .rules import Layer, check_count, check_range, precise
+from .rules import Layer, Linear, check_count, check_range, precise
 
 # %% ../nbs/07_magnitude.ipynb #c06
 _PATCH = 16  # numbers of state per compartment
@@ -48,8 +48,8 @@ class MagnitudeFlow(Layer):
         check_range("mag_max", mag_max, mag_min, ends="()")
         self.dim, self.n_anchors, self.n_comp, self.mag_min, self.mag_max = dim, n_anchors, n_comp, mag_min, mag_max
         width = _PATCH * n_comp
-        self.from_emb, self.from_tri = nn.Linear(dim, width // 2), nn.Linear(n_anchors, width // 4)
-        self.join = nn.Linear(width // 2 + width // 4 + 1, width)
+        self.from_emb, self.from_tri = Linear(dim, width // 2), Linear(n_anchors, width // 4)
+        self.join = Linear(width // 2 + width // 4 + 1, width)
         self.layers = nn.Sequential(
             *(RelayLayer(width, _PATCH, pw_hidden=hidden_dim, gate=gate) for _ in range(n_layers))
         )

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['spread_to_anchors', 'compartment_of', 'compartment_mean', 'GroupedLinear', 'GroupedNorm', 'check_features',
-           'eager_on_cpu', 'Patchwork']
+           'Patchwork']
 
 # %% ../nbs/05_patchwork.ipynb #c02
 import torch
@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .activations import make_activation
-from .rules import check_count
+from .rules import check_count, eager_on_cpu
 
 # %% ../nbs/05_patchwork.ipynb #c06
 def _check_compartments(n_anchors: int, n_comp: int) -> None:
@@ -90,12 +90,6 @@ def check_features(name: str, x: Tensor, width: int) -> None:
         raise ValueError(f"{name} must be floating point, of shape (..., {width}); got {x.dtype}, {tuple(x.shape)}")
 
 # %% ../nbs/05_patchwork.ipynb #c12
-def eager_on_cpu(weight: Tensor) -> bool:
-    "Whether `weight` is an ordinary CPU parameter, and no compiler or tracer is recording."
-    recording = torch.compiler.is_compiling() or torch.jit.is_tracing()
-    return not recording and type(weight) is nn.Parameter and weight.is_cpu
-
-
 class Patchwork(nn.Module):
     "One small MLP per compartment of anchors: `(..., n_anchors)` to `(..., n_comp * d_comp)`."
 
@@ -121,7 +115,7 @@ class Patchwork(nn.Module):
     def forward(self, tri: Tensor) -> Tensor:
         check_features("tri", tri, self.n_anchors)
         rows = tri.reshape(-1, self.n_anchors).to(self.weight.dtype)
-        if eager_on_cpu(self.weight) and len(rows) > 1024:
+        if eager_on_cpu(rows) and len(rows) > 1024:
             out = torch.cat([self._read(block) for block in rows.split(1024)])
         else:
             out = self._read(rows)

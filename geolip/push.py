@@ -62,11 +62,8 @@ def anchor_targets(
 
 # %% ../nbs/08_push.ipynb #c16
 def _nearest(emb: Tensor, anchors: Tensor) -> Tensor:
-    if not emb.is_cpu:
-        return cosines(emb, anchors).argmax(1)
-    image = emb.contiguous()[None, :, None].permute(0, 3, 1, 2)  # one pixel per row, channels last
-    products = F.conv2d(image, anchors[..., None, None])[0, :, :, 0].T
-    return torch.from_numpy(products.numpy().argmax(1))
+    products = cosines(emb, anchors)
+    return torch.from_numpy(products.numpy().argmax(1)) if products.is_cpu else products.argmax(1)
 
 
 def _use(emb: Tensor, anchors: Tensor) -> Tensor:

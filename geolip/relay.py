@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .constellation import Constellation
-from .patchwork import GroupedLinear, GroupedNorm, Patchwork, check_features, eager_on_cpu
-from .rules import Layer, check_count, check_range, no_autocast, precise
+from .patchwork import GroupedLinear, GroupedNorm, Patchwork, check_features
+from .rules import Layer, Linear, check_count, check_range, eager_on_cpu, no_autocast, precise
 from .sphere import angle, normalize, slerp
 
 # %% ../nbs/06_relay.ipynb #c06
@@ -144,7 +144,8 @@ class RelayLayer(Layer):
         "The MLP's first layer, applied to the distances from unit `points` to all phases."
         anchors, read = self.anchors, self.read
         weight, bias = precise(read.weight), precise(read.bias)
-        if not torch.is_grad_enabled() and eager_on_cpu(anchors) and points.shape[1] <= 64:
+        fixed = not torch.is_grad_enabled() and type(anchors) is nn.Parameter  # and not a stack of them under `vmap`
+        if fixed and eager_on_cpu(points) and points.shape[1] <= 64:
             return torch.baddbmm(bias, 1 - points.bmm(self._memo(self.home, anchors)), weight)
         folded = _phase_points(self.home, anchors, self.n_phases).bmm(weight)
         return torch.baddbmm(bias + weight.sum(1, keepdim=True), points, -folded)
@@ -157,17 +158,6 @@ class RelayLayer(Layer):
         return f"{self.input_dim}, patch_dim={self.patch_dim}, n_anchors={self.n_anchors}, n_phases={self.n_phases}"
 
 # %% ../nbs/06_relay.ipynb #c23
-class _WideLinear(nn.Linear):
-    "`nn.Linear`, run as a 1x1 convolution when a CPU is given many rows."
-
-    def forward(self, input: Tensor) -> Tensor:
-        if not eager_on_cpu(self.weight) or input.numel() < 1024 * self.in_features:
-            return super().forward(input)
-        image = input.reshape(1, -1, 1, self.in_features).permute(0, 3, 1, 2)  # one pixel per row, channels last
-        out = F.conv2d(image, self.weight[..., None, None], self.bias)
-        return out.permute(0, 2, 3, 1).reshape(*input.shape[:-1], self.out_features)
-
-
 class ConstellationRelay(nn.Module):
     "Add to each token of `(B, D)` or `(B, S, D)` a gated reading of its distances to anchors. Tokens do not mix."
 
@@ -187,7 +177,7 @@ class ConstellationRelay(nn.Module):
         self.constellation = Constellation(n_anchors, dim, anchor_drop)
         self.norm = nn.LayerNorm(dim)
         self.patchwork = Patchwork(n_anchors, n_comp, d_comp)
-        self.out = _WideLinear(self.patchwork.output_dim, dim)
+        self.out = Linear(self.patchwork.output_dim, dim)
         self.gate = _make_gate(dim, dim, gate_init, gate)
 
     def forward(

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['check_choice', 'check_count', 'check_range', 'precise', 'no_autocast', 'Layer', 'undecayed_parameters',
-           'param_groups']
+           'param_groups', 'eager_on_cpu', 'linear', 'Linear']
 
 # %% ../nbs/00_rules.ipynb #c02
 import math
@@ -14,6 +14,7 @@ from numbers import Integral, Real
 from typing import Any, ClassVar, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 # %% ../nbs/00_rules.ipynb #c05
@@ -88,3 +89,39 @@ def param_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]:
         {"params": [p for p in trainable if p not in exempt], "weight_decay": weight_decay},
         {"params": [p for p in trainable if p in exempt], "weight_decay": 0.0},
     ]
+
+# %% ../nbs/00_rules.ipynb #c17
+_CONV_IS_FAST = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def eager_on_cpu(x: Tensor) -> bool:
+    "Whether `x` is on the CPU, and no compiler or tracer is recording."
+    return x.is_cpu and not (torch.compiler.is_compiling() or torch.jit.is_tracing())
+
+
+def _suits_conv(x: Tensor, weight: Tensor) -> bool:
+    "Whether the product is in float32, and has enough entries, rows and multiplications to repay oneDNN's overhead."
+    size = x.numel()
+    large = size > 2**15 and size >= 64 * x.shape[-1] and weight.ndim == 2 and size * len(weight) >= 2**23
+    return large and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+
+
+def linear(
+    x: Tensor,  # `(..., n_in)`
+    weight: Tensor,  # `(n_out, n_in)`
+    bias: Tensor | None = None,  # `(n_out,)`
+) -> Tensor:
+    "`F.linear`, run as a convolution where that is faster."
+    if not (_CONV_IS_FAST and eager_on_cpu(x) and _suits_conv(x, weight)):
+        return F.linear(x, weight, bias)
+    image = x.contiguous().view(1, 1, -1, x.shape[-1]).permute(0, 3, 1, 2)  # a line of pixels, channels last
+    # Dilation does nothing to a 1x1 kernel, but without it PyTorch passes oneDNN over when it has only one thread.
+    out = F.conv2d(image, weight[..., None, None], bias, dilation=2)
+    return out.permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
+
+
+class Linear(nn.Linear):
+    "`nn.Linear`, by way of `linear`."
+
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, self.weight, self.bias)

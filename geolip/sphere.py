@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .rules import check_range, no_autocast, precise
+from .rules import check_range, linear, no_autocast, precise
 
 # %% ../nbs/01_sphere.ipynb #c06
 def normalize(x: Tensor) -> Tensor:
@@ -28,7 +28,7 @@ def cosines(
     "The cosine between every point and every anchor, in float32 or better even under autocast."
     points = precise(points)
     with no_autocast(points):
-        return F.linear(points, anchors.to(points.dtype))
+        return linear(points, anchors.to(points.dtype))
 
 # %% ../nbs/01_sphere.ipynb #c09
 def tangent(v: Tensor, at: Tensor) -> Tensor:
