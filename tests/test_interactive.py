@@ -112,13 +112,21 @@ def test_bad_settings_are_named(build, cause):
 def test_the_grid_holds_each_setting_and_each_array_once():
     page = content(make().static_html())
     powers = [int(page["controls"][0]["texts"][setting[0]]) for setting in page["settings"]]
-    assert sorted(powers) == [1, 1, 2, 4, 4, 7]  # the grid, the start and the preset
+    assert sorted(powers) == [1, 1, 2, 2, 4, 4, 7, 7]  # the grid, the start, the preset, and one change to each
     assert powers[0] == 2 and powers[dict(page["presets"])["odd"]] == 7
     column = page["moving"].index([1, "y"])
     for power, row in zip(powers, page["rows"], strict=True):
         stored = np.frombuffer(base64.b64decode(page["pool"][row[column]]["bdata"]), np.float32)
         np.testing.assert_allclose(stored, X**power, atol=1e-7)
     assert sum(isinstance(value, dict) and "bdata" in value for value in page["pool"]) == 4
+
+
+def test_values_named_alone_are_not_multiplied_into_the_grid():
+    controls = {"power": Control("power", range(1, 9), static=[1, 2], alone=[8])}
+    controls["marked"] = Control("marked", [False, True], static=[False], alone=[True])
+    page = content(Explorer(draw, controls, caption="").static_html())
+    assert sorted(page["settings"]) == [[0, 0], [0, 1], [1, 0], [7, 0]]
+    assert [control["stops"] for control in page["controls"]] == [[0, 1, 7], [0, 1]]
 
 
 def test_text_stays_text():
@@ -133,7 +141,7 @@ def test_it_is_a_widget_in_jupyter_and_a_grid_on_the_site(monkeypatch):
     explorer = make()
     assert "application/vnd.jupyter.widget-view+json" in DisplayFormatter().format(explorer)[0]
     monkeypatch.setenv("GEOLIP_STATIC_FIGURES", "1")
-    assert len(content(DisplayFormatter().format(explorer)[0]["text/markdown"])["rows"]) == 6
+    assert len(content(DisplayFormatter().format(explorer)[0]["text/markdown"])["rows"]) == 8
 
 
 def test_show_carries_frames_to_the_site(monkeypatch):

@@ -254,7 +254,7 @@ def class_dots(
 # %% ../../nbs/51_globe.ipynb #c23
 def plot_sphere(
     emb: Tensor | np.ndarray | None = None,  # `(N, D)`; by default, five toy classes in 64 dimensions
-    labels: Any = None,  # `(N,)` class numbers; negative for unlabelled
+    labels: Any = None,  # `(N,)` class names, or class numbers with negative ones for unlabelled
     classes: Sequence[object] | None = None,  # The name of each number
     anchors: Tensor | np.ndarray | None = None,  # `(A, D)`
     max_points: int = 2000,  # More rows than this are sampled
@@ -267,6 +267,9 @@ def plot_sphere(
         labels = toy_labels if labels is None else labels
     if labels is None and classes is not None:
         raise ValueError("classes names the labels, so it needs labels too")
+    if classes is None and isinstance(labels, list | tuple | np.ndarray) and {*map(type, labels)} <= {str, np.str_}:
+        names, labels = np.unique(labels, return_inverse=True)
+        classes = names.tolist()
     emb = as_rows(emb)
     project, rows = Projection(emb), pick_rows(len(emb), max_points)
     points = project(emb[rows])

@@ -14,6 +14,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import anywidget
 import ipywidgets as widgets
 import numpy as np
 import plotly.graph_objects as go
@@ -50,7 +51,7 @@ def new_figure(
     cols: int = 1,  # Columns of panels
     **options: Any,  # For `plotly.subplots.make_subplots`, such as `specs` and `subplot_titles`
 ) -> go.Figure:
-    "An empty plotly figure with the look of this tutorial."
+    "An empty plotly figure with geolip's palette and axes."
     figure = go.Figure(layout={"template": _TEMPLATE, "height": 160 + 260 * rows})
     make_subplots(rows, cols, figure=figure, **options)
     for title in figure.layout.annotations:
@@ -78,9 +79,11 @@ class Control:
         values: Iterable[Any],  # All that it can take, in order
         value: Any = None,  # The one it starts on; by default the first
         static: Iterable[Any] | None = None,  # Those that a static page precomputes; by default all
+        alone: Iterable[Any] = (),  # More that it precomputes, but only as one change to the start or a preset
     ) -> None:
         self.label, self.values = label, _listed(values)
         self.static = self.values if static is None else [self.match(v) for v in _listed(static)]
+        self.alone = [self.match(v) for v in _listed(alone)]
         if not self.static:
             raise ValueError(f"the control {label!r} needs at least one value")
         self.value = self.values[0] if value is None else self.match(value)
@@ -196,6 +199,23 @@ def show(figure: go.Figure) -> None:
         display(figure)
 
 # %% ../../nbs/50_interactive.ipynb #c16
+class _Fitter(anywidget.AnyWidget):
+    _esm = """
+    function render({ el }) {
+      let box;
+      const observer = new ResizeObserver(() => {
+        if (!el.isConnected) return;
+        if (!box) observer.observe((box = el.parentElement));
+        const svg = box.querySelector(".js-plotly-plot .main-svg");
+        if (svg && Math.abs(svg.clientWidth - el.clientWidth) > 8) window.dispatchEvent(new Event("resize"));
+      });
+      observer.observe(el);
+      return () => observer.disconnect();
+    }
+    export default { render };
+    """
+
+# %% ../../nbs/50_interactive.ipynb #c17
 class Explorer:
     "A figure with controls: live in Jupyter, and a grid of precomputed settings on the docs site."
 
@@ -219,7 +239,7 @@ class Explorer:
             widget.observe(lambda _: self._move({}), "value")
         self.preset.observe(lambda change: self._move(self.presets.get(change.new, {})), "value")
         panel = widgets.Box(list(self.controls.values()), layout={"flex_flow": "row wrap"})
-        parts = [self.preset, panel, self.figure, widgets.HTML(html.escape(caption))]
+        parts = [self.preset, panel, self.figure, _Fitter(), widgets.HTML(html.escape(caption))]
         self.widget = widgets.VBox(parts if self.presets else parts[1:])
 
     @property
@@ -258,11 +278,13 @@ class Explorer:
             self._busy = False
 
     def static_html(self) -> str:
-        "The element that the docs site shows: every combination of the `static` values, the presets, and the start."
-        grid = itertools.product(*(control.static for control in self._specs.values()))
-        named = [tuple(values.values()) for values in (self.values, *self.presets.values())]
-        settings = list(dict.fromkeys([*named, *grid]))
+        "The element that the docs site shows: the start, the presets, single changes to those, and the `static` grid."
         specs = list(self._specs.values())
+        grid = itertools.product(*(control.static for control in specs))
+        named = [tuple(values.values()) for values in (self.values, *self.presets.values())]
+        stops = [c.static + c.alone for c in specs]
+        nearby = [(*s[:i], v, *s[i + 1 :]) for s in named for i, values in enumerate(stops) for v in values]
+        settings = list(dict.fromkeys([*named, *nearby, *grid]))
         content = {
             "caption": self.caption,
             "controls": [
@@ -270,9 +292,10 @@ class Explorer:
                     "label": control.label,
                     "slider": control.slider,
                     "texts": [_text(value) for value in control.values],
-                    "stops": sorted({control.values.index(value) for value in control.static}),
+                    "stops": sorted({control.values.index(value) for value in values}),
+                    "alone": bool(control.alone),
                 }
-                for control in specs
+                for control, values in zip(specs, stops, strict=True)
             ],
             "settings": [[c.values.index(v) for c, v in zip(specs, setting, strict=True)] for setting in settings],
             "presets": [[name, settings.index(named[i])] for i, name in enumerate(self.presets, start=1)],

@@ -60,13 +60,10 @@ def explore_phases(
         layer, row = _drifted_relay() if relay is None else (find_layer(relay, RelayLayer), None)
         if x is not None and tuple(x.shape) != (layer.input_dim,):
             raise ValueError(f"x must be one row, of shape ({layer.input_dim},); got {tuple(x.shape)}")
-        row = (
-            as_rows(x[None], "x")[0].cpu().float()
-            if x is not None
-            else torch.randn(layer.input_dim)
-            if row is None
-            else row
-        )
+        if x is not None:
+            row = as_rows(x[None], "x")[0].cpu().float()
+        elif row is None:
+            row = torch.randn(layer.input_dim)
         patches, drift = normalize(layer.norm(row).view(layer.n_patches, -1)), layer.drift().rad2deg()
 
     @sandbox()
@@ -140,6 +137,8 @@ def explore_depth(
 ) -> Explorer:
     "What is left of tokens after each layer of a stack of relays, and of attention."
     check_count("depth", depth)
+    if not isinstance(layers, Iterable | None):
+        raise ValueError(f"layers must be a list of modules, such as encoder.layers; got {type(layers).__name__}")
     with sandbox():
         tokens = torch.randn(64, 64) if x is None else as_rows(x, "x").cpu().float()
         dim = tokens.shape[1]
@@ -214,7 +213,7 @@ def explore_magnitude(
     lengths = [float(length) for length in lengths]
     check_count("the number of lengths", len(lengths))
     with sandbox():
-        model = _taught_flow() if model is None else model
+        model = _taught_flow() if (toy := model is None) else model
         layer, flow = find_layer(model, Constellation), find_layer(model, MagnitudeFlow)
         check_count("the model's dim", flow.dim, 3)
         anchors = unit_rows(layer.anchors, "the model's anchors")
@@ -225,7 +224,7 @@ def explore_magnitude(
         for length in lengths:
             check_range("each length", length, 0)
             scales[length] = flow(points, layer.triangulate(points)[0], torch.full((25, 49, 1), length))[1].numpy()
-    low, high = float(np.min([*scales.values()])), float(np.max([*scales.values()]))
+    low, high = (end([*scales.values()], axis=(0, 1, 2)) for end in (np.min, np.max))  # for each compartment
     owner, note = compartment_of(flow.n_anchors, flow.n_comp), project.note(rows)
 
     def draw(compartment: int, length: float) -> go.Figure:
@@ -233,7 +232,8 @@ def explore_magnitude(
             [f"Scale of compartment {compartment}{note}", "All compartments, round the equator"], beside=1
         )
         bar = {"x": 0, "xanchor": "right", "len": 0.7, "thickness": 10, "title": {"text": "scale"}}
-        paint = {"surfacecolor": scales[length][..., compartment], "cmin": low, "cmax": high, "colorscale": "Viridis"}
+        paint = {"surfacecolor": scales[length][..., compartment], "colorscale": "Viridis"}
+        paint |= {"cmin": low[compartment], "cmax": high[compartment]}
         fig.add_trace(
             ball().update(
                 **xyz(0.985 * grid),
@@ -259,10 +259,10 @@ def explore_magnitude(
             line = {"color": PALETTE[c % 10], "width": 5 if c == compartment else 1.5}
             fig.add_scatter(x=longitude.numpy(), y=scales[length][12, :, c], name=f"compartment {c}", line=line)
         fig.update_xaxes(title="longitude from x toward y (degrees)", dtick=90)
-        return fig.update_yaxes(title="scale", range=[0, 1.05 * high])
+        return fig.update_yaxes(title="scale", range=[0, 1.05 * high.max()])
 
     controls = {
-        "compartment": Control("compartment", range(flow.n_comp)),
+        "compartment": Control("compartment", range(flow.n_comp), 0 if toy else int(np.argmax(high - low))),
         "length": Control("length of the features", lengths, lengths[len(lengths) // 2]),
     }
     caption = "Change only the length: no point moves, and yet its scales change. That is what this layer adds."

@@ -30,5 +30,5 @@ STYLE: dict[Any, Any] = {
 
 
 def use_style() -> None:
-    "Give all later matplotlib figures the look of this tutorial."
+    "Give all later matplotlib figures geolip's palette and axes."
     mpl.rcParams.update(STYLE)

@@ -346,6 +346,9 @@ def explore_training(
 ) -> Explorer:
     "Recorded embeddings and anchors on one fixed globe, epoch by epoch."
     recorder = _fashion_run() if recorder is None else recorder
+    if not isinstance(recorder, SphereRecorder):
+        given = type(recorder).__name__
+        raise ValueError(f"recorder must be a SphereRecorder that was fit's on_epoch; a {given} keeps no past epochs")
     epochs, labels, classes = dict(sorted(recorder.epochs.items())), recorder.labels, recorder.classes
     if not epochs:
         raise ValueError("the recorder is empty: pass it to fit as on_epoch first")

@@ -2,10 +2,25 @@
 (() => {
   const LAYOUT = -1;
   const CONFIG = { displaylogo: false, displayModeBar: false };
+  const WHY = "This page runs no Python: it looks up figures that were computed beforehand.";
+  const FIXED = `${WHY} So these are fixed here, and move in Jupyter: `;
+  const ALONE = `${WHY} Some values of the controls marked * were computed only as one change to a preset, so moving
+    one control may move others to the nearest setting that there is. In Jupyter, all values combine freely.`;
   const library = new URL("plotly.min.js", document.currentScript.src);
 
   function add(parent, tag, properties = {}) {
     return parent.appendChild(Object.assign(document.createElement(tag), properties));
+  }
+
+  function least(items, cost) {
+    return items.reduce((a, b) => (cost(b) < cost(a) ? b : a));
+  }
+
+  // Of the rows that give control `moved` this value, the one that moves the fewest other controls, and those least.
+  function nearestRow(settings, from, moved, value) {
+    const rows = [...settings.keys()].filter((row) => settings[row][moved] === value);
+    const change = (index, i) => (index === settings[from][i] ? 0 : 1e6 + Math.abs(index - settings[from][i]));
+    return least(rows, (row) => settings[row].reduce((sum, index, i) => sum + change(index, i), 0));
   }
 
   // The plotly figure for one row of the grid.
@@ -31,17 +46,17 @@
   }
 
   // A control that the grid does not vary. A preset may still change its value.
-  function addFixed(line, { label, texts, stops }) {
-    line.append(line.hidden ? "Fixed on this page, and free in Jupyter: " : " · ", `${label} `);
+  function addFixed(line, { label, texts }) {
+    line.append(line.hidden ? FIXED : " · ", `${label} `);
     line.hidden = false;
     const readout = add(line, "b");
-    return { read: () => stops[0], write: (index) => (readout.textContent = texts[index]) };
+    return { write: (index) => (readout.textContent = texts[index]) };
   }
 
   // A slider or selector over a control's precomputed stops. A preset may lie between stops: the readout is exact.
-  function addControl(panel, { label, slider, texts, stops }, onInput) {
+  function addControl(panel, { label, slider, texts, stops, alone }, onInput) {
     const box = add(panel, "label");
-    add(box, "span", { textContent: label });
+    add(box, "span", { textContent: alone ? `${label} *` : label });
     const input = slider ? add(box, "input", { type: "range", min: 0, max: stops.length - 1 }) : add(box, "select");
     const readout = slider ? box.insertBefore(document.createElement("b"), input) : null;
     input.setAttribute("aria-label", label);
@@ -51,10 +66,9 @@
         add(input, "option", { textContent: text, value: i, disabled: absent, hidden: absent });
       });
     }
-    input.addEventListener("input", onInput);
-    const nearest = (index) => stops.reduce((a, b) => (Math.abs(b - index) < Math.abs(a - index) ? b : a));
+    input.addEventListener("input", () => onInput(slider ? stops[input.value] : Number(input.value)));
+    const nearest = (index) => least(stops, (stop) => Math.abs(stop - index));
     return {
-      read: () => (slider ? stops[input.value] : nearest(Number(input.value))),
       write(index) {
         input.value = slider ? stops.indexOf(nearest(index)) : index;
         if (!slider) return;
@@ -67,16 +81,17 @@
   async function mount(root) {
     const content = JSON.parse(root.querySelector("script").textContent);
     const { controls = [], presets = [], settings = [[]], frames = [], caption } = content;
-    const rowOf = new Map(settings.map((setting, row) => [String(setting), row]));
+    let current = 0;
 
     const bar = add(root, "div", { className: "presets", hidden: !presets.length });
     const buttons = presets.map(([name, row]) => add(bar, "button", { textContent: name, onclick: () => go(row) }));
     const panel = add(root, "div", { className: "controls" });
     const line = add(root, "p", { className: "fixed", hidden: true });
-    const follow = () => go(rowOf.get(String(inputs.map((input) => input.read()))));
-    const inputs = controls.map((c) => (c.stops.length > 1 ? addControl(panel, c, follow) : addFixed(line, c)));
+    const follow = (i) => (value) => go(nearestRow(settings, current, i, value));
+    const inputs = controls.map((c, i) => (c.stops.length > 1 ? addControl(panel, c, follow(i)) : addFixed(line, c)));
     const viewport = add(root, "div", { className: "viewport" });
     const plot = add(viewport, "div", { className: "plot" });
+    if (controls.some((c) => c.alone)) add(root, "p", { className: "fixed", textContent: ALONE });
     if (caption) add(root, "figcaption", { textContent: caption });
 
     function fit(layout) {
@@ -88,6 +103,7 @@
     }
 
     async function go(row) {
+      current = row;
       inputs.forEach((input, i) => input.write(settings[row][i]));
       buttons.forEach((button, i) => button.setAttribute("aria-pressed", presets[i][1] === row));
       const figure = assemble(content, row);
