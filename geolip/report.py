@@ -43,7 +43,7 @@ from geolip.viz.panels import (
     thumbnail,
 )
 
-# %% ../nbs/62_report.ipynb #c05
+# %% ../nbs/62_report.ipynb #c07
 _FIRST_LINE = "<!doctype html><!-- geolip report -->\n"
 
 
@@ -95,7 +95,7 @@ class Report:
         frame = 'title="geolip report" sandbox="allow-scripts" style="width: 100%; height: 900px; border: 0"'
         return f'<iframe {frame} srcdoc="{html.escape(self.html())}"></iframe>'
 
-# %% ../nbs/62_report.ipynb #c07
+# %% ../nbs/62_report.ipynb #c09
 def _read(path: Path) -> tuple[Any, Any, Any, str]:
     "The rows, labels and class names in a file, and a title that says which rows they are."
     arrays = {key.lower(): value for key, value in open_arrays(path).items()}
@@ -153,7 +153,7 @@ def _describe(title: str, emb: Tensor, labels: Any, classes: Any, anchors: Tenso
         figures["cv"] = plot_cv(measures)
     return Report(title, measures, *judge(measures), {name: _plain(figure) for name, figure in figures.items()})
 
-# %% ../nbs/62_report.ipynb #c09
+# %% ../nbs/62_report.ipynb #c11
 def _held_out(run: Run, data: Any, data_root: str | Path | None) -> Split:
     try:
         return run.held_out(data, data_root)
@@ -203,7 +203,7 @@ def _anchors(anchors: Tensor, outputs: dict[str, Tensor], labels: np.ndarray, cl
         cards.append(card | {"angle": cos[k, 0].acos().rad2deg().item(), "rows": rows[k].tolist()})
     return sorted(cards, key=lambda card: (card["label"], -card["count"]))
 
-# %% ../nbs/62_report.ipynb #c10
+# %% ../nbs/62_report.ipynb #c12
 def _describe_run(title: str, run: Run, data: Any, data_root: str | Path | None) -> Report:
     split, head = _held_out(run, data, data_root), run.model.head
     outputs = infer(run.model, split.x)
@@ -229,7 +229,7 @@ def _describe_run(title: str, run: Run, data: Any, data_root: str | Path | None)
     }
     return report
 
-# %% ../nbs/62_report.ipynb #c12
+# %% ../nbs/62_report.ipynb #c14
 def inspect(
     source: Any,  # A `Run` or its folder, an `.npz` or `.npy` file, or an `(N, D)` array or tensor
     data: Any = None,  # For a run, as in `Run.evaluate`: by default, the samples held out from its training

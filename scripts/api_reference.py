@@ -4,6 +4,7 @@ import ast
 import inspect
 import re
 from collections.abc import Callable, Iterator
+from importlib import import_module
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -14,13 +15,19 @@ from fastcore.docments import docments
 import geolip
 
 WIDTH = 100  # a longer signature gets one parameter to a line
+EXTRAS = ["adapters"]  # modules that `import geolip` leaves out, because each needs the extra of the same name
 
 
 def public_names() -> dict[str, str]:
     "Each name that `geolip` offers, and the module that defines it, such as `sphere` or `viz.progress`."
     stub = ast.parse(Path(geolip.__file__).with_suffix(".pyi").read_text(encoding="utf-8"))
     imports = [node for node in stub.body if isinstance(node, ast.ImportFrom)]
-    return {alias.name: node.module or alias.name for node in imports for alias in node.names}
+    names = {alias.name: node.module or alias.name for node in imports for alias in node.names}
+    for module in EXTRAS:  # read and not imported, which would take seconds
+        source = ast.parse(Path(geolip.__file__).with_name(f"{module}.py").read_text(encoding="utf-8"))
+        defined = [node.name for node in source.body if isinstance(node, ast.FunctionDef | ast.ClassDef)]
+        names |= {name: module for name in defined if not name.startswith("_")}
+    return names
 
 
 def _tidy(text: str) -> str:
@@ -69,7 +76,7 @@ def _members(cls: type) -> Iterator[str]:
     "The public methods and properties of `cls`, with those that it inherits from this package."
     ours = [base for base in reversed(cls.__mro__) if base.__module__.startswith("geolip.")]
     for name, member in {name: member for base in ours for name, member in vars(base).items()}.items():
-        if name.startswith("_") or name in ("extra_repr", "get_extra_state", "set_extra_state"):
+        if name.startswith(("_", "on_")) or name in ("extra_repr", "get_extra_state", "set_extra_state"):
             continue
         if isinstance(member, property):
             yield f"::: {{.method}}\n`.{name}`: {_doc(member)}\n:::".replace(": \n", "\n")
@@ -78,14 +85,16 @@ def _members(cls: type) -> Iterator[str]:
             yield "::: {.method}\n" + "\n\n".join(parts) + "\n:::"
 
 
-def describe(name: str) -> str:
-    "Markdown for the public object `name`: its signature, docstring, docments and members."
-    thing = getattr(geolip, name)
+def describe(name: str, module: str | None) -> str:
+    "Markdown for the public object `name` of `module`: its signature, docstring, docments and members."
+    thing = getattr(import_module(f"geolip.{module}"), name)
     if isinstance(thing, dict):
         return "A dictionary with the keys " + ", ".join(f"`{key}`" for key in thing) + "."
     if not callable(thing):
         return _doc(thing)
     parts = [_doc(thing)]
+    if module in EXTRAS:
+        parts.append(f"Needs the `{module}` extra, and its own import: `from geolip.{module} import {name}`.")
     if not inspect.isclass(thing) or "__init__" in vars(thing):
         parts += [_signature(name, thing)]
         parts += [_parameters(thing)]

@@ -9,6 +9,7 @@ name to a repository URL. Only notebooks with an `#| exec_doc` cell are run; the
 
 import argparse
 import ast
+import html
 import os
 import re
 import shutil
@@ -52,6 +53,7 @@ NO_QUARTO = """Building the site needs Quarto, and there is no `quarto` on PATH.
 
 TITLE = re.compile(r"\A(# (.+)\n*(?:>.*\n?)*)")
 RAW_HTML = re.compile(r"\A```\{=html\}\n(.*)\n```\s*\Z", re.DOTALL)
+SRCDOC = re.compile(r'\A<iframe ([^>]*) srcdoc="([^"]*)"></iframe>\Z')
 # Fenced code, headings and links are matched first, so that a name inside one of them is passed over.
 MENTION = re.compile(r"^```(?s:.*?)^```|^#.*|\[[^\]]*\]\([^)]*\)|`(?:geolip\.)?(\w+)(?:\(\))?`", re.MULTILINE)
 
@@ -161,6 +163,15 @@ def prepare(page: Page, homes: dict[str, Page], project: Path) -> list[str]:
     return presenter.held
 
 
+def unframe(markup: str, path: Path) -> str:
+    "If `markup` is a frame that holds a whole page, move that page to `path`, to be linked to and loaded when seen."
+    if not (frame := SRCDOC.match(markup)):
+        return markup
+    path.write_text(html.unescape(frame[2]), encoding="utf-8")
+    link = f'<p><a href="{path.name}">Open this page on its own</a></p>'
+    return f'{link}<iframe {frame[1]} loading="lazy" src="{path.name}"></iframe>'
+
+
 def sidebar(pages: list[Page]) -> dict[str, Any]:
     "Quarto's sidebar: the home page, the notebooks in order under their sections, and the API."
     contents: list[Any] = [{"text": "Start here", "href": p.file} for p in pages if p.file == "index.ipynb"]
@@ -175,7 +186,7 @@ def api_page(homes: dict[str, Page]) -> str:
     "Every public name, in the order of the tutorial."
     header = {
         "title": "API reference",
-        "description": "Everything that `import geolip` offers, in the order in which the tutorial teaches it.",
+        "description": "Everything that geolip offers, in the order in which the tutorial teaches it.",
         "body-classes": "api",
         "toc-depth": 3,
     }
@@ -185,7 +196,7 @@ def api_page(homes: dict[str, Page]) -> str:
             section = page.section
             parts.append(f"## {section}")
         taught = f"[Taught in [{page.title}]({page.file}#src-{name}).]{{.taught}}"
-        parts += [f"### {name} {{#{name}}}", taught, describe(name)]
+        parts += [f"### {name} {{#{name}}}", taught, describe(name, page.module)]
     return "\n\n".join(parts) + "\n"
 
 
@@ -214,7 +225,7 @@ def build(only: list[str], out: Path, workers: int) -> None:
         for page, outputs in zip(pages, held, strict=True):
             path = project / "_docs" / page.html
             pieces = re.split(r"<!--held (\d+)-->", path.read_text(encoding="utf-8"))
-            pieces[1::2] = [outputs[int(number)] for number in pieces[1::2]]
+            pieces[1::2] = [unframe(outputs[int(n)], path.with_stem(f"{path.stem}-{n}")) for n in pieces[1::2]]
             path.write_text("".join(pieces), encoding="utf-8")
         shutil.rmtree(out, ignore_errors=True)
         shutil.move(project / "_docs", out)

@@ -173,7 +173,9 @@ def test_a_slider_shows_the_right_data_and_a_preset_its_exact_settings(page):
     change(figure, figure.get_by_role("button", name="nearly opposite").click)
     expect_arc(175, 12)  # neither value is on the grid
     change(figure, lambda: figure.get_by_label("points").press("End"))
-    expect_arc(170, 17)
+    expect_arc(175, 17)
+    change(figure, lambda: figure.get_by_label("angle (degrees)").press("ArrowLeft"))
+    expect_arc(150, 17)
     assert figure.locator("[aria-pressed=true]").count() == 0
 
 
@@ -188,6 +190,14 @@ def test_each_preset_of_the_gate_explorer_draws_another_picture(page):
     assert len(pictures) == figure.locator(".presets button").count() >= 4
 
 
+def test_the_report_page_shows_a_real_report(page):
+    visit(page, "report.html")
+    page.locator("main iframe").scroll_into_view_if_needed()
+    report = page.frame_locator("main iframe")
+    report.locator(".js-plotly-plot .heatmaplayer image").wait_for(state="attached")
+    assert report.locator("img").count() > 20
+
+
 def test_search_finds_a_page(page):
     visit(page, "api.html")
     page.locator("#quarto-search input").press_sequentially("Spherical linear interpolation")
@@ -197,7 +207,8 @@ def test_search_finds_a_page(page):
 
 def test_the_api_has_every_name_with_its_docments_and_its_lesson(page):
     visit(page, "api.html")
-    assert sorted(page.locator("section.level3").evaluate_all("all => all.map(s => s.id)")) == sorted(geolip.__all__)
+    listed = page.locator("section.level3").evaluate_all("all => all.map(s => s.id)")
+    assert sorted(listed) == sorted([*geolip.__all__, "gate_lora", "GateCallback", "load_gated_lora"])
     assert any("unit rows, reached at" in note for note in page.locator("#slerp dd").all_text_contents())
     page.locator("#slerp .taught a").click()
     page.wait_for_url(re.compile(r"sphere\.html#src-slerp"))
