@@ -50,7 +50,7 @@ def _contrastive_terms(
     class_positives: bool,
     gather: Callable[[Tensor], Tensor] | None,
 ) -> dict[str, Tensor]:
-    "Those of the four NCE terms that have a weight, from one stack of similarity matrices."
+    "Those of the four NCE terms that have a weight."
     levels = {  # rows, temperature, and whether they still need normalising
         "nce_emb": (output["embedding"], 0.07, False),
         "nce_pw": (output["patchwork"], 0.1, True),
@@ -63,13 +63,13 @@ def _contrastive_terms(
         if weights[name] > 0:
             rows = normalize(rows) if rescale else precise(rows)
             views = [view if gather is None else gather(view) for view in (rows.chunk(2) if paired else [rows])]
-            logits[name] = cosines(views[0], views[-1]) / temperature
+            logits[name] = cosines(views[0] / temperature, views[-1])
     if not logits:
         return {}
     labels = None
     if class_positives or not paired:
         labels = targets if gather is None else gather(targets)
-    terms = dict(zip(logits, nce_from_logits(torch.stack(list(logits.values())), labels, paired).unbind(), strict=True))
+    terms = {name: nce_from_logits(matrix, labels, paired) for name, matrix in logits.items()}
     if "nce_emb" in logits:
         terms["nce_accuracy"] = matching_accuracy(logits["nce_emb"], labels, paired)
     return terms

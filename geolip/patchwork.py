@@ -115,8 +115,8 @@ class Patchwork(nn.Module):
     def forward(self, tri: Tensor) -> Tensor:
         check_features("tri", tri, self.n_anchors)
         rows = tri.reshape(-1, self.n_anchors).to(self.weight.dtype)
-        if eager_on_cpu(rows) and len(rows) > 1024:
-            out = torch.cat([self._read(block) for block in rows.split(1024)])
+        if eager_on_cpu(rows) and len(rows) > 512:
+            out = torch.cat([self._read(block) for block in rows.split(512)])
         else:
             out = self._read(rows)
         return out.reshape(*tri.shape[:-1], self.output_dim)
