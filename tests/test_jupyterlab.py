@@ -66,6 +66,8 @@ def test_a_slider_redraws_the_gate_explorer(lab):
         plot = page.locator(".js-plotly-plot")
         plot.locator(".scatterlayer .trace").first.wait_for()
         before = plot.evaluate(CURVES)
+        fills = "plot => Math.abs(plot._fullLayout.width - plot.closest('.widget-vbox').clientWidth) < 20"
+        page.wait_for_function(fills, arg=plot.element_handle(), timeout=20_000)
 
         control = page.locator(".widget-slider", has_text=slider.description)
         handle = control.locator(".noUi-handle")

@@ -199,21 +199,20 @@ def show(figure: go.Figure) -> None:
         display(figure)
 
 # %% ../../nbs/50_interactive.ipynb #c16
-class _Fitter(anywidget.AnyWidget):
+class _Ruler(anywidget.AnyWidget):
     _esm = """
-    function render({ el }) {
-      let box;
-      const observer = new ResizeObserver(() => {
-        if (!el.isConnected) return;
-        if (!box) observer.observe((box = el.parentElement));
-        const svg = box.querySelector(".js-plotly-plot .main-svg");
-        if (svg && Math.abs(svg.clientWidth - el.clientWidth) > 8) window.dispatchEvent(new Event("resize"));
-      });
+    function render({ model, el }) {
+      const observer = new ResizeObserver(() => el.clientWidth > 100 && model.send({ width: el.clientWidth }));
       observer.observe(el);
       return () => observer.disconnect();
     }
     export default { render };
     """
+
+    def __init__(self, figure: go.FigureWidget) -> None:
+        super().__init__()
+        if figure.layout.width is None:
+            self.on_msg(lambda _, message, __: figure.update_layout(width=message["width"]))
 
 # %% ../../nbs/50_interactive.ipynb #c17
 class Explorer:
@@ -239,7 +238,7 @@ class Explorer:
             widget.observe(lambda _: self._move({}), "value")
         self.preset.observe(lambda change: self._move(self.presets.get(change.new, {})), "value")
         panel = widgets.Box(list(self.controls.values()), layout={"flex_flow": "row wrap"})
-        parts = [self.preset, panel, self.figure, _Fitter(), widgets.HTML(html.escape(caption))]
+        parts = [self.preset, panel, self.figure, _Ruler(self.figure), widgets.HTML(html.escape(caption))]
         self.widget = widgets.VBox(parts if self.presets else parts[1:])
 
     @property
