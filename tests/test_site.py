@@ -113,11 +113,21 @@ def origin():
         yield origin
 
 
-@pytest.fixture
-def page(browser, origin):
+@pytest.fixture(scope="module")
+def tab(browser, origin):
+    "One tab for all the pages: a new one would start a renderer and compile plotly again for each."
     with watched_page(browser, origin) as (page, faults):
-        yield page
+        yield page, faults
     assert faults == []
+
+
+@pytest.fixture
+def page(tab):
+    page, faults = tab
+    page.set_viewport_size({"width": 1400, "height": 900})
+    yield page
+    found, faults[:] = faults[:], []
+    assert found == []
 
 
 @pytest.mark.parametrize("name", PAGES)
