@@ -2,24 +2,23 @@
 
     python benchmarks/gates.py
 
-Every method gets the same learning rates, chosen on validation data, and is scored on test data. The controls are both
-sigmoid gates on a constant signal, and a gate fixed at one half.
+Every method gets the same learning rates, chosen on validation data, and is scored on test data. Both sigmoid gates are
+run on a signal per input and on a constant. A gate fixed at one half is a control.
 
 It takes about five minutes on one core, and writes benchmarks/results/gates.json.
 """
 
 import argparse
 import json
-import os
 import platform
 import time
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from importlib.metadata import version
-from pathlib import Path
 from statistics import fmean
 
 import torch
+from record import record
 from torch import Tensor, nn
 from torch.nn.functional import mse_loss
 
@@ -27,9 +26,8 @@ from geolip.controller import GateController, find_gates
 from geolip.gating import SIGNALS
 from geolip.tethergate import TetherGate
 
-METHODS = ("no gate", "ReZero", "free sigmoid", "TetherGate", "TetherGate, constant")
+METHODS = ("no gate", "ReZero", "free sigmoid, per input", "TetherGate, per input", "TetherGate, constant")
 CONTROLS = ("free sigmoid, constant", "fixed half")
-RESULTS = Path(__file__).parent / "results"
 DIM, STEPS, BATCH, EVERY = 16, 800, 64, 20
 SIZES = {"train": 8192, "validation": 512, "test": 512}
 RATES = (1e-3, 3e-3, 1e-2, 3e-2, 1e-1, 3e-1)
@@ -76,7 +74,7 @@ def mlp(hidden: int, gain: float = 1.0) -> nn.Module:
 
 
 class OneBranch(nn.Module):
-    "`x + g * (branch(x) + noise)`, gated on the default signal of `Gated`."
+    "`x + g * (branch(x) + noise)`, with each input's largest absolute value as the signal."
 
     def __init__(self, method: str, gain: float = 1.0) -> None:
         super().__init__()
@@ -171,18 +169,10 @@ def tune_and_test(run: Callable[[float, int], dict], rates: Sequence[float], tun
 
 
 def write(name: str, results: dict, packages: Sequence[str] = ("torch",)) -> None:
-    "Save `results` to five significant digits, with the command and the hardware."
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    processor = next((line.split(":")[1].strip() for line in lines if "model name" in line), platform.machine())
-    about = {
-        "command": f"python benchmarks/{name}.py",
-        "hardware": {"processor": processor, "cores": os.cpu_count(), "threads": torch.get_num_threads()},
-        "versions": {"python": platform.python_version()} | {package: version(package) for package in packages},
-        "cpu_seconds": round(time.process_time()),
-    }
-    rounded = json.loads(json.dumps(about | results), parse_float=lambda text: float(f"{float(text):.5g}"))
-    (RESULTS / f"{name}.json").write_text(json.dumps(rounded, separators=(",", ":")) + "\n")
+    "Record `results` to five significant digits."
+    rounded = json.loads(json.dumps(results), parse_float=lambda text: float(f"{float(text):.5g}"))
+    versions = {"python": platform.python_version()} | {package: version(package) for package in packages}
+    record(name, f"python benchmarks/{name}.py", versions=versions, cpu_seconds=round(time.process_time()), **rounded)
 
 
 def main() -> None:

@@ -25,6 +25,8 @@ def _fit_schedule(total_steps: int | None, given: dict[str, Any]) -> tuple[dict[
         check_choice("a schedule option", name, ("ramp_start", "f_min", "tau", "mode", "ramp_end"))
     if total_steps is None:
         return given, 5e-3
+    if isinstance(total_steps, Optimizer):
+        raise ValueError("total_steps comes before the optimiser: GateController(model, total_steps, optimizer)")
     check_count("total_steps", total_steps)
     sleep = given.get("ramp_start", max(int(total_steps) // 10, 1))
     check_count("ramp_start", sleep, 0)
@@ -40,6 +42,8 @@ def _along(ramp: list[float], step: int) -> float:
 # %% ../nbs/11_controller.ipynb #c09
 def find_gates(model: nn.Module) -> dict[str, TetherGate]:
     "Every `TetherGate` in `model`, by a name that stays the same under DDP and `torch.compile`."
+    if not isinstance(model, nn.Module):
+        raise ValueError(f"model must be an nn.Module; got {type(model).__name__}")
     model = getattr(model, "_orig_mod", model)
     if isinstance(model, nn.parallel.DistributedDataParallel):
         model = model.module
@@ -57,7 +61,10 @@ def _exempt_from_decay(optimizer: Optimizer, thetas: set[Tensor]) -> None:
             group["weight_decay"] = 0.0
             continue
         if "initial_lr" in group:  # a scheduler has already counted the groups
-            raise ValueError("the optimiser decays gate thresholds: attach it before making its scheduler")
+            raise ValueError(
+                "the optimiser decays gate thresholds: attach it before making its scheduler, "
+                "or build it from geolip.rules.param_groups"
+            )
         twin = {key: copy.deepcopy(value) for key, value in group.items() if key != "params"}
         for key in {"params", "param_names"} & group.keys():
             twin[key] = [item for item, hit in zip(group[key], found, strict=True) if hit]
@@ -153,6 +160,8 @@ class _Stepper:
         self.anchor, self.max_offset, self.steps = anchor, max_offset, 0
         self.spring_ramp: list[float] = [0, 1, wd, wd]
         self.floor_ramps: dict[str, list[float]] = {}
+        self.kept_floors: dict[str, float] = {}
+        self.start_over = "ramp_start" in floor_kw
         self._recorder = _Recorder(max_history)
         self.optimizer: Optimizer | None = None
         if optimizer is not None:
@@ -160,6 +169,8 @@ class _Stepper:
 
     def attach(self, optimizer: Optimizer) -> None:
         "Take the thresholds out of this optimiser's weight decay, and read learning rates from it from now on."
+        if not hasattr(optimizer, "param_groups"):
+            raise ValueError(f"optimizer must be a torch optimiser; got {type(optimizer).__name__}")
         _exempt_from_decay(optimizer, {gate.theta for gate in self.gates.values()})
         _learning_rates(optimizer, self.gates)
         self.optimizer = optimizer
@@ -177,14 +188,25 @@ class _Stepper:
         )
         for rate in set(rates):
             check_range("lr", rate, 0)
+        self._note_trained_gates()
         self.steps += 1
-        floor, wd, ramps = floor_schedule(self.steps, **self.schedule), self.wd, self.floor_ramps
-        floors = [max(floor, _along(ramps[name], self.steps)) if name in ramps else floor for name in self.gates]
+        floor, wd = floor_schedule(self.steps, **self.schedule), self.wd
+        floors = [max(self.kept_floors.get(name, floor), self._raised(name)) for name in self.gates]
         k = [self.kappa_sleep if f == 1 else rate * wd for f, rate in zip(floors, rates, strict=True)]
         gates = list(self.gates.values())
-        readings = advance_gates(gates, floors if ramps else floor, k, self.anchor, self.max_offset, self.group)
-        self._recorder.add(self.steps, readings)
+        shared = floors[0] if len(set(floors)) == 1 else floors
+        self._recorder.add(self.steps, advance_gates(gates, shared, k, self.anchor, self.max_offset, self.group))
         return floor
+
+    def _note_trained_gates(self) -> None:
+        "Reads the floors from the device, but only until the first step, so that weights may be loaded up to then."
+        if self.steps == 0 and not self.start_over:
+            floors = {name: gate.floor.item() for name, gate in self.gates.items()}
+            self.kept_floors = {name: self.schedule.get("f_min", f) for name, f in floors.items() if f < 1}
+
+    def _raised(self, name: str) -> float:
+        "The floor that `reopen` asks for at present."
+        return _along(self.floor_ramps[name], self.steps) if name in self.floor_ramps else 0.0
 
     @property
     def wd(self) -> float:
@@ -195,7 +217,8 @@ class _Stepper:
 class GateController(_Stepper):
     "Drives all the gates of a model: their floors, their springs, and a record of both."
 
-    _saved = ("steps", "schedule", "kappa_sleep", "anchor", "max_offset", "spring_ramp", "floor_ramps")
+    _settings = ("schedule", "kappa_sleep", "anchor", "max_offset", "start_over")
+    _saved = (*_settings, "steps", "spring_ramp", "floor_ramps", "kept_floors")
 
     def param_groups(self, weight_decay: float) -> list[dict[str, Any]]:
         "The model's trainable parameters for an optimiser, with the thresholds in a group that does not decay."
@@ -214,9 +237,10 @@ class GateController(_Stepper):
         chosen = list(self.gates if names is None else [names] if isinstance(names, str) else names)
         for name in chosen:
             check_choice("a gate's name", name, self.gates)
+        self._note_trained_gates()
         for name in chosen:
-            raised = _along(self.floor_ramps[name], self.steps) if name in self.floor_ramps else 0.0
-            start = max(raised, min(floor_schedule(self.steps, **self.schedule), floor))  # never a jump
+            usual = self.kept_floors.get(name, floor_schedule(self.steps, **self.schedule))
+            start = max(self._raised(name), min(usual, floor))  # never a jump
             self.floor_ramps[name] = [self.steps, int(steps), float(start), float(floor)]
 
     def release(self, names: str | Iterable[str] | None = None, steps: int = 200) -> None:
@@ -234,7 +258,7 @@ class GateController(_Stepper):
         return records
 
     def flat_gates(self) -> list[str]:
-        "The gates whose signal has been constant, so that they treat all inputs alike."
+        "The gates whose signal has been constant, by choice or not, so that they treat all inputs alike."
         mean = torch.stack([gate.ema_s for gate in self.gates.values()])
         variance, updates = torch.stack([gate.spread for gate in self.gates.values()]).unbind(1)
         flat = (updates > 0) & ~signal_varies(mean, variance)

@@ -30,7 +30,7 @@ class Signal(nn.Module):
 
     def __init__(
         self,
-        source: float | str | Callable[[Tensor], Tensor] = "peak",  # A constant, a name in `SIGNALS`, or a function
+        source: float | str | Callable[[Tensor], Tensor],  # A constant, a name in `SIGNALS`, or a function
         feature_dim: int | None = None,  # By default the last axis, or axis 1 of an input with four or more axes
     ) -> None:
         super().__init__()
@@ -85,7 +85,7 @@ class Gated(nn.Module):
     def __init__(
         self,
         branch: Callable[..., Tensor],  # A module or function whose output has the shape of its input
-        signal: float | str | Callable[[Tensor], Tensor] = "peak",  # A constant, a name in `SIGNALS`, or a function
+        signal: float | str | Callable[[Tensor], Tensor] = 0.0,  # A constant, a name in `SIGNALS`, or a function
         feature_dim: int | None = None,  # By default the last axis, or axis 1 of an input with four or more axes
         *,
         pass_mask: bool | None = None,  # Whether the branch gets `mask` too; must be given if it has such an argument

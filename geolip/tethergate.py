@@ -7,6 +7,7 @@ __all__ = ['floor_schedule', 'signal_varies', 'TetherGate', 'GateReadings', 'adv
 
 # %% ../nbs/09_tethergate.ipynb #c02
 import math
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
@@ -153,6 +154,8 @@ class TetherGate(_Tallying):
 
     keep_fp32 = ("theta", "floor", "ema_s", "spread", "pending")
     no_decay = ("theta",)
+    patience = 100
+    _unstepped = 0
     floor: Tensor
     ema_s: Tensor
     spread: Tensor
@@ -196,7 +199,18 @@ class TetherGate(_Tallying):
         g = self.floor + (1 - self.floor) * arg.clamp(float(self.arg_min), 8.0).sigmoid()
         if self.training and not _recomputing():
             _add_to_tally(self.pending, s.detach(), g.detach(), mask)
+            if not torch.compiler.is_compiling() and self.theta.requires_grad:
+                self._count_pass()
         return g
+
+    def _count_pass(self) -> None:
+        self._unstepped += 1
+        if self._unstepped == self.patience:
+            warnings.warn(
+                f"a TetherGate has had {self.patience} training passes and no step, so its floor and spring are idle: "
+                "call GateController.step after each optimiser step, give the Trainer a GateCallback, or use eval()",
+                stacklevel=1,  # one place, so that a model's many gates warn once
+            )
 
     def theta_star(self) -> Tensor:
         "The gate's own (local) anchor."
@@ -268,33 +282,38 @@ def advance_gates(
     max_offset: float | None = 2.0,  # In logits, how far a global anchor may lie from the local one
     group: "dist.ProcessGroup | None" = None,  # The ranks that share these gates; all of them by default
 ) -> GateReadings:
-    "Fold in the tallies, set the floors and apply the spring, to all gates at once."
+    "Fold in the tallies, set the floors and apply the spring, to all gates at once. Frozen gates stay as they are."
     check_choice("anchor", anchor, ("global", "local"))
     if max_offset is not None:
         check_range("max_offset", max_offset, 0)
     _check_each("floor", floor, len(gates), 1)
     _check_each("k", k, len(gates), math.inf)
     # Reading the modules' own tables skips `nn.Module.__getattr__`, which would cost as much as the arithmetic.
-    thetas, pending = [gate._parameters["theta"] for gate in gates], [gate.pending for gate in gates]
+    thetas: list[Any] = [gate._parameters["theta"] for gate in gates]
+    pending = [gate.pending for gate in gates]
     buffers: list[Any] = [gate._buffers for gate in gates]
     floors, emas, spreads = ([table[name] for table in buffers] for name in ("floor", "ema_s", "spread"))
     theta, ema, (variance, updates) = _gather(thetas), _gather(emas), _gather(spreads).unbind(1)
     count, new_mean, new_variance, opening = _all_ranks(_gather(pending).T, group).unbind()
     options = _options(gates, ema)
 
-    fed, weight = count.sign(), options.rate.where(updates.bool(), 1)  # the first mean is taken whole
+    fed, new_floor = count.sign(), theta.new_tensor(floor)
+    opening, seen = opening / fed, (updates + fed).sign()
+    if not all(trainable := [t.requires_grad for t in thetas]):
+        live = theta.new_tensor(trainable, dtype=torch.bool)
+        fed, seen, new_floor = fed * live, seen * live, new_floor.where(live, _gather(floors))
+
+    weight = options.rate.where(updates.bool(), 1)  # the first mean is taken whole
     if options.standardize is not None:
         weight = weight.maximum(options.standardize / (updates + 1))  # a plain average, until the EMA is faster
     weight, updates, moved = weight * fed, updates + fed, (new_mean - ema).square()
     ema, variance = ema.lerp(new_mean, weight), variance.lerp(new_variance + (moved - weight * moved), weight)
 
-    seen = updates.sign()
     target, center, scale = _local_anchors(ema, variance, updates, options)
     if anchor == "global":
         target = target + _pull_together(ema, seen, options, max_offset)
     theta = theta.lerp(target, seen.minimum(theta.new_tensor(k)))  # no data, no spring; and k is at most 1
 
-    new_floor = theta.new_tensor(floor)
     if new_floor.ndim:
         _scatter(new_floor, floors)
     else:
@@ -303,7 +322,9 @@ def advance_gates(
     _scatter(ema, emas)
     _scatter(torch.stack([variance, updates], 1), spreads)
     torch._foreach_zero_(pending)
-    return GateReadings(new_floor.expand_as(theta), theta, target, opening / fed, ema, variance, center, scale)
+    for gate in gates:
+        gate.__dict__["_unstepped"] = 0
+    return GateReadings(new_floor.expand_as(theta), theta, target, opening, ema, variance, center, scale)
 
 # %% ../nbs/09_tethergate.ipynb #c25
 def tethergate_step(

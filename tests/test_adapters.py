@@ -23,8 +23,8 @@ from transformers import (
     TrainingArguments,
 )
 
-from geolip.adapters import GateCallback, gate_lora, load_gated_lora, lora_controller
-from geolip.controller import find_gates
+from geolip.adapters import GateCallback, gate_lora, load_gated_lora
+from geolip.controller import GateController, find_gates
 from geolip.tethergate import advance_gates
 
 pytestmark = pytest.mark.filterwarnings("error:.*adapter keys")  # how peft reports state that it has dropped
@@ -116,7 +116,7 @@ def test_a_layer_follows_the_equation():
 
 @pytest.mark.parametrize("reentrant", [None, True, False])
 def test_statistics_count_each_real_token_once(reentrant):
-    model = gate_lora(plain()).train()
+    model = gate_lora(plain(), "peak").train()
     for module in model.modules():
         if isinstance(module, nn.Dropout):
             module.p = 0.0
@@ -134,7 +134,7 @@ def test_statistics_count_each_real_token_once(reentrant):
 
 
 def test_a_mask_does_not_outlive_its_call():
-    model = gate_lora(plain()).train()
+    model = gate_lora(plain(), "peak").train()
     with pytest.raises(IndexError):
         model(IDS + 100, attention_mask=MASK)
     model.transformer.h[0].mlp(torch.randn(3, 8, 16))
@@ -143,7 +143,7 @@ def test_a_mask_does_not_outlive_its_call():
 
 def test_encoder_decoder_and_cross_attention_get_their_own_masks():
     t5 = T5ForConditionalGeneration(T5Config(vocab_size=32, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2))
-    model = gate_lora(get_peft_model(t5, LoraConfig(target_modules=["q", "v"]))).train()
+    model = gate_lora(get_peft_model(t5, LoraConfig(target_modules=["q", "v"])), "peak").train()
     model(IDS, MASK, decoder_input_ids=IDS, decoder_attention_mask=(torch.arange(8) < 3).expand(3, 8))
     for name, count in counts(model).items():
         assert count == (15 if ".encoder." in name or "EncDecAttention.v" in name else 9), name
@@ -151,7 +151,9 @@ def test_encoder_decoder_and_cross_attention_get_their_own_masks():
 
 def test_flattened_tokens_are_masked():
     sizes = {"vocab_size": 32, "hidden_size": 8, "ffn_dim": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
-    model = gate_lora(get_peft_model(OPTForCausalLM(OPTConfig(**sizes)), LoraConfig(target_modules=["fc1"]))).train()
+    model = gate_lora(
+        get_peft_model(OPTForCausalLM(OPTConfig(**sizes)), LoraConfig(target_modules=["fc1"])), "peak"
+    ).train()
     model(IDS, attention_mask=MASK)
     assert list(counts(model).values()) == [15]
 
@@ -217,8 +219,8 @@ def test_loading_the_wrong_thing(tmp_path):
 
 
 @pytest.mark.parametrize("safe", [False, True])
-def test_constant_gates_merge(safe):
-    model = gated(0.0)
+def test_the_default_gates_are_constant_and_merge(safe):
+    model = wake(gate_lora(plain()))
     expected, before = logits(model), snapshot(model)
     assert (expected - logits(plain())).abs().max() > 0.01
     model.train().merge_adapter(safe_merge=safe)
@@ -236,7 +238,7 @@ def test_per_token_gates_refuse_to_merge_and_nothing_changes(method):
     model = plain()  # its ungated layers come first, and would be merged first
     model.add_adapter("late", config(layers_to_transform=[1]))
     model.base_model.set_adapter(["default", "late"])
-    wake(gate_lora(model, adapter="late"))
+    wake(gate_lora(model, "peak", adapter="late"))
     expected, before = logits(model), snapshot(model)
     for options in ({}, {"adapter_names": ["default", "late"]}):
         with pytest.raises(ValueError, match="each token has its own opening"):
@@ -264,7 +266,7 @@ def test_disable_unload_and_deepcopy():
 
 def test_several_adapters(tmp_path):
     shared = config()
-    model = wake(gate_lora(get_peft_model(base(), shared)))
+    model = wake(gate_lora(get_peft_model(base(), shared), "peak"))
     first = logits(model)
     model.add_adapter("ungated", shared)
     model.set_adapter("ungated")
@@ -333,14 +335,13 @@ def test_bad_input():
         (lambda: gate_lora(plain(), torch.abs), "cannot be saved"),
         (lambda: gate_lora(plain(), beta=-1), "beta"),
         (lambda: GateCallback(mode="Exp"), "mode"),
-        (lambda: lora_controller(plain(), 10, None), "no trainable gate"),
     ]:
         with pytest.raises(ValueError, match=message):
             call()
 
 
 def test_the_callback_steps_once_per_optimiser_step(tmp_path):
-    model, callback = gate_lora(plain()), GateCallback()
+    model, callback = gate_lora(plain(), "peak"), GateCallback()
     run = trainer(model, tmp_path, callback, max_steps=-1, num_train_epochs=4, activation_checkpointing=True)
     run.train()
     decay = {p: group["weight_decay"] for group in run.optimizer.param_groups for p in group["params"]}
@@ -353,7 +354,7 @@ def test_the_callback_steps_once_per_optimiser_step(tmp_path):
 
 
 def test_an_optimiser_that_decays_thresholds_is_refused(tmp_path):
-    model = gate_lora(plain())
+    model = gate_lora(plain(), "peak")
     extra = {"optimizers": (torch.optim.AdamW(model.parameters()), None)}
     with pytest.raises(ValueError, match="param_groups"):
         trainer(model, tmp_path, GateCallback(), extra=extra).train()
@@ -361,9 +362,9 @@ def test_an_optimiser_that_decays_thresholds_is_refused(tmp_path):
 
 @pytest.mark.parametrize("restore", [False, True])
 def test_resume_is_exact(tmp_path, restore):
-    whole, callback = gate_lora(plain()), GateCallback(wd=10.0)
+    whole, callback = gate_lora(plain(), "peak"), GateCallback(wd=10.0)
     trainer(whole, tmp_path, callback, save_strategy="steps", save_steps=2).train()
-    resumed = gate_lora(plain())
+    resumed = gate_lora(plain(), "peak")
     run = trainer(resumed, tmp_path, GateCallback(wd=10.0), restore_callback_states_from_checkpoint=restore)
     run.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
     assert_same(snapshot(resumed), snapshot(whole))
@@ -372,13 +373,13 @@ def test_resume_is_exact(tmp_path, restore):
 
 
 def test_resuming_without_the_controllers_state_is_refused(tmp_path):
-    trainer(gate_lora(plain()), tmp_path, max_steps=1, save_strategy="steps").train()
+    trainer(gate_lora(plain(), "peak"), tmp_path, max_steps=1, save_strategy="steps").train()
     with pytest.raises(ValueError, match="without a GateCallback"):
-        trainer(gate_lora(plain()), tmp_path, GateCallback()).train(resume_from_checkpoint=True)
+        trainer(gate_lora(plain(), "peak"), tmp_path, GateCallback()).train(resume_from_checkpoint=True)
 
 
 def test_the_best_model_comes_back_with_its_gates(tmp_path):
-    model, seen = gate_lora(plain()), []
+    model, seen = gate_lora(plain(), "peak"), []
 
     def score(_):
         seen.append(snapshot(model))
@@ -391,12 +392,22 @@ def test_the_best_model_comes_back_with_its_gates(tmp_path):
     assert_same(snapshot(model), seen[0])
 
 
-def test_training_one_adapter_leaves_another_alone(tmp_path):
+def test_a_callback_with_nothing_to_drive_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="no trainable gate"):
+        trainer(plain(), tmp_path, GateCallback()).train()
+
+
+@pytest.mark.parametrize("own_loop", [False, True])
+def test_training_one_adapter_leaves_another_alone(tmp_path, own_loop):
     model = gated()
     expected = logits(model)
     model.add_adapter("new", config())
     model.set_adapter("new")
-    trainer(gate_lora(model), tmp_path, GateCallback(), max_steps=2).train()
+    gate_lora(model, "peak")
+    if own_loop:
+        GateController(model, 100, torch.optim.AdamW(model.parameters()), ramp_start=10).step()
+    else:
+        trainer(model, tmp_path, GateCallback(), max_steps=2).train()
     model.set_adapter("default")
     assert_same(logits(model), expected)
 
@@ -411,14 +422,15 @@ def test_a_trained_adapter_does_not_sleep_again(tmp_path):
 def test_without_the_extra():
     code = "import sys; sys.modules['peft'] = None; import geolip.adapters"
     assert (
-        'pip install "geolip[adapters]"'
+        "pip install peft transformers accelerate"
         in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
     )
 
 
 @pytest.mark.slow
-def test_compiles_whole():
-    model = gate_lora(plain(layers_to_transform=[0])).train()
+@pytest.mark.parametrize("signal", ["peak", 0.0])
+def test_compiles_whole(signal):
+    model = gate_lora(plain(layers_to_transform=[0]), signal).train()
     torch.compile(model, fullgraph=True, backend="aot_eager")(
         IDS, attention_mask=MASK, use_cache=False
     ).logits.sum().backward()
@@ -465,7 +477,7 @@ def train_one_rank(rank, folder):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
     os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
     torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
-    model, callback = gate_lora(plain()), GateCallback()
+    model, callback = gate_lora(plain(), "peak"), GateCallback()
     run = trainer(model, folder, callback, activation_checkpointing=True, ddp_find_unused_parameters=False)
     run.train()
     assert isinstance(run.model_wrapped, nn.parallel.DistributedDataParallel)

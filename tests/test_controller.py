@@ -14,7 +14,9 @@ from geolip.tethergate import TetherGate, tethergate_step
 
 
 def make_model():
-    return nn.Sequential(Gated(nn.Linear(4, 4), g_target=0.3), Gated(nn.Linear(4, 4), standardize=False))
+    return nn.Sequential(
+        Gated(nn.Linear(4, 4), "peak", g_target=0.3), Gated(nn.Linear(4, 4), "peak", standardize=False)
+    )
 
 
 def train(model, optimizer, controller, steps):
@@ -127,6 +129,41 @@ def test_a_gate_reopened_fully_is_centred_again():
     assert controller.history["gate"]["theta"] == [3, 3, 3, 0]
 
 
+@pytest.mark.parametrize("trained", [False, True])
+def test_a_frozen_gate_keeps_its_outputs_and_can_be_thawed(trained):
+    model, x = make_model(), torch.randn(8, 4)
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    train(model, optimizer, GateController(model, 10, optimizer), 5 * trained)
+    controller = GateController(model, 10, optimizer, ramp_start=2)
+    before = model[0].requires_grad_(False)(x)
+    train(model, optimizer, controller, 5)
+    assert torch.equal(model[0](x), before)
+    assert controller.history["0.gate"]["floor"] == [model[0].gate.floor.item()] * 5
+    assert model[1].gate.floor < 0.1
+    model.requires_grad_(True)
+    train(model, optimizer, controller, 1)
+    assert model[0].gate.floor == model[1].gate.floor
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"), [({}, [0.2, 0.2]), ({"f_min": 0.1}, [0.1, 0.1]), ({"ramp_start": 5}, [1, 1])]
+)
+def test_a_trained_gate_keeps_its_floor_while_a_new_one_sleeps(options, expected):
+    model, trained = make_model(), make_model()[0]
+    trained.gate.floor.fill_(0.2)
+    controller = GateController(model, 100, **options)
+    model[0].load_state_dict(trained.state_dict())  # after the controller was made
+    controller.step(0.01), controller.step(0.01)
+    assert controller.history["0.gate"]["floor"] == pytest.approx(expected)
+    assert controller.history["1.gate"]["floor"] == [1, 1]
+
+    resumed = GateController(model)
+    resumed.load_state_dict(controller.state_dict())
+    resumed.reopen("0.gate", 1.0, steps=2)
+    resumed.step(0.01)
+    assert model[0].gate.floor.item() == pytest.approx((expected[0] + 1) / 2)
+
+
 @pytest.mark.parametrize("stop", [0, 13])
 def test_a_resumed_run_is_exact(stop, tmp_path):
     def build(**options):
@@ -196,7 +233,10 @@ def test_names_survive_compiling():
     ("call", "message"),
     [
         (lambda model: GateController(nn.ReLU()), "no TetherGate"),
+        (lambda model: GateController([model]), "nn.Module"),
         (lambda model: GateController(model, 0), "total_steps"),
+        (lambda model: GateController(model, torch.optim.Adam(model.parameters())), "comes before"),
+        (lambda model: GateController(model, 10, 0.01), "torch optimiser"),
         (lambda model: GateController(model, mode="Exp"), "mode"),
         (lambda model: GateController(model, ramp_begin=1), "ramp_start"),
         (lambda model: GateController(model, anchor="own"), "anchor"),

@@ -197,7 +197,7 @@ def test_the_drawn_curve_is_the_trained_gate(standardize):
 
 
 def test_a_controller_its_history_and_a_saved_run_give_one_figure():
-    controller = driven({"a": Gated(nn.Identity())}, max_history=8)
+    controller = driven({"a": Gated(nn.Identity(), "peak")}, max_history=8)
     record = controller.history["a.gate"]
     run = Run(model=None, classes=[], gate_history=json.loads(json.dumps(controller.history)))
     first, *others = (plot_gate_history(source) for source in (controller, controller.history, run))
@@ -209,7 +209,7 @@ def test_a_controller_its_history_and_a_saved_run_give_one_figure():
 
 def test_a_given_sample_is_the_histogram():
     sample = torch.tensor([30.0, 70.0, 70.0, 70.0, math.nan], dtype=torch.bfloat16, requires_grad=True)
-    figure = plot_gate_history(driven({"a": Gated(nn.Identity())}), signals={"a.gate": sample})
+    figure = plot_gate_history(driven({"a": Gated(nn.Identity(), "peak")}), signals={"a.gate": sample})
     heights = series(figure, "signal", 0)
     assert heights[heights > 0] == pytest.approx([0.25, 0.75])
 
@@ -219,14 +219,14 @@ def headings(figure):
 
 
 def test_flat_and_idle_gates_are_drawn():
-    figure = plot_gate_history(driven({"flat": Gated(nn.Identity(), 2.0), "idle": Gated(nn.Identity())}))
+    figure = plot_gate_history(driven({"flat": Gated(nn.Identity(), 2.0), "idle": Gated(nn.Identity(), "peak")}))
     assert "no data" in headings(figure)[1]
     assert signal_moments(figure, "signal (normal fit)", 0) == pytest.approx((2, 0), abs=0.03)
     assert np.isfinite(series(figure, "gate curve", 1)).all()
 
 
 def test_of_many_gates_the_least_open_are_shown_unless_named():
-    controller = driven({f"g{i}": Gated(nn.Identity(), g_target=0.9 - i / 10) for i in range(8)}, steps=10)
+    controller = driven({f"g{i}": Gated(nn.Identity(), "peak", g_target=0.9 - i / 10) for i in range(8)}, steps=10)
     figure = plot_gate_history(controller)
     assert [text[3:5] for text in headings(figure)] == ["g2", "g3", "g4", "g5", "g6", "g7"]
     assert "6 least open of 8" in figure.layout.title.text
@@ -234,15 +234,15 @@ def test_of_many_gates_the_least_open_are_shown_unless_named():
 
 
 def test_a_gates_name_stays_text():
-    figure = plot_gate_history(driven({"<a href='x'>$y$ & z</a>": Gated(nn.Identity())}, steps=2))
+    figure = plot_gate_history(driven({"<a href='x'>$y$ & z</a>": Gated(nn.Identity(), "peak")}, steps=2))
     assert headings(figure)[0].startswith("<b>&lt;a href='x'&gt;&#36;y&#36; &amp; z&lt;/a&gt;.gate</b>")
     assert "<a href" not in str(figure.to_dict())
 
 
 def test_bad_input_is_refused_by_name():
-    controller = driven({"a": Gated(nn.Identity())}, steps=2)
+    controller = driven({"a": Gated(nn.Identity(), "peak")}, steps=2)
     for message, source, options in [
-        ("no gate has a history", GateController(Gated(nn.Identity())), {}),
+        ("no gate has a history", GateController(Gated(nn.Identity(), "peak")), {}),
         ("no gate has a history", Run(model=None, classes=[]), {}),
         ("must be a GateController", controller.history["a.gate"], {}),
         ("must be a GateController", "runs/first", {}),

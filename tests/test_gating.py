@@ -30,16 +30,17 @@ def test_matches_the_formula_in_every_layout(shape, feature_dim, axis, signal):
 
 
 @pytest.mark.parametrize("scale", [1e-6, 1.0, 1e6])
-def test_the_defaults_select_at_any_scale_even_after_layer_norm(scale):
-    x, block = scale * nn.functional.layer_norm(torch.randn(500, 32), (32,)), Gated(nn.Identity(), g_target=0.3)
+def test_a_peak_selects_at_any_scale_even_after_layer_norm(scale):
+    x, block = scale * nn.functional.layer_norm(torch.randn(500, 32), (32,)), Gated(nn.Identity(), "peak", g_target=0.3)
     settle(block, x)
     g = (block(x) / x - 1)[:, 0]
     assert g.mean().item() == pytest.approx(0.3, abs=0.03)
     assert g.std() > 0.2
 
 
-def test_a_constant_signal_is_one_learned_scalar():
-    x, block = torch.randn(3, 5, 4), Gated(nn.Identity(), signal=7.0, g_target=0.25)
+@pytest.mark.parametrize("options", [{}, {"signal": 7.0}])
+def test_a_constant_signal_is_the_default_and_is_one_learned_scalar(options):
+    x, block = torch.randn(3, 5, 4), Gated(nn.Identity(), g_target=0.25, **options)
     settle(block, x, mask=torch.rand(3, 5) < 0.5)
     assert_close(block(x), 1.25 * x)
 
@@ -65,9 +66,10 @@ def test_the_output_keeps_its_dtype_and_the_gradient_does_not_overflow(dtype, si
     assert 1e5 < block.gate.theta.grad.abs() < 1e7
 
 
-def test_autocast_keeps_the_dtype_of_the_input():
+@pytest.mark.parametrize("signal", ["peak", 0.0])
+def test_autocast_keeps_the_dtype_of_the_input(signal):
     with torch.autocast("cpu"):
-        assert Gated(nn.Linear(4, 4))(torch.randn(2, 4)).dtype == torch.float32
+        assert Gated(nn.Linear(4, 4), signal)(torch.randn(2, 4)).dtype == torch.float32
 
 
 def test_arguments_reach_the_branch_and_a_shared_mask_must_be_decided():
@@ -82,8 +84,9 @@ def test_arguments_reach_the_branch_and_a_shared_mask_must_be_decided():
 
 
 @pytest.mark.parametrize("checkpointed", [False, True])
-def test_compiles_as_one_graph_that_follows_the_steps(checkpointed):
-    eager = Gated(nn.Linear(4, 4))
+@pytest.mark.parametrize("signal", ["peak", 0.0])
+def test_compiles_as_one_graph_that_follows_the_steps(checkpointed, signal):
+    eager = Gated(nn.Linear(4, 4), signal)
     block = copy.deepcopy(eager)
 
     def forward(x, mask):
@@ -106,8 +109,8 @@ def test_compiles_as_one_graph_that_follows_the_steps(checkpointed):
         (lambda x: Gated(None), "branch"),
         (lambda x: Gated(torch.tanh, "Peak"), "'peak', 'rms', 'mean'"),
         (lambda x: Gated(torch.tanh, float("nan")), "signal"),
-        (lambda x: Signal(feature_dim="last"), "feature_dim"),
-        (lambda x: Signal(feature_dim=3)(x), "no axis"),
+        (lambda x: Signal("peak", feature_dim="last"), "feature_dim"),
+        (lambda x: Signal("peak", feature_dim=3)(x), "no axis"),
         (lambda x: Signal(lambda x: 1.0)(x), "must be a tensor"),
         (lambda x: Signal(lambda x: x.sum(1))(x), "does not line up"),
         (lambda x: Gated(torch.tanh)(x, mask=torch.ones(3, 2, dtype=torch.bool)), "mask"),

@@ -1,6 +1,7 @@
 import copy
 import math
 import os
+import warnings
 from datetime import timedelta
 
 import pytest
@@ -175,6 +176,29 @@ def test_a_gate_without_data_gets_its_floor_and_nothing_else():
     used(3.0)
     floor = tethergate_step([used, idle], 4800, 1.0)
     assert [idle.floor.item(), idle.theta.item(), used.theta.item()] == pytest.approx([floor, 0.7, 3])
+
+
+def test_a_frozen_gate_is_left_alone_and_pulls_on_no_other():
+    frozen, live = TetherGate(), TetherGate()
+    settle([frozen], [5.0], f_min=0.3)
+    before = copy.deepcopy(frozen.requires_grad_(False))
+    settle([frozen, live], [9.0, 1.0])
+    same_state(frozen, before)
+    assert [live.theta.item(), live.floor.item()] == pytest.approx([1, 0.05])
+
+
+def test_a_gate_that_is_trained_and_never_stepped_warns():
+    forgotten, stepped, frozen, evaluated = (TetherGate() for _ in range(4))
+    frozen.requires_grad_(False), evaluated.eval()
+    with warnings.catch_warnings(action="error"):
+        for step in range(2):
+            for _ in range(99):
+                stepped(0.0), frozen(0.0), evaluated(0.0)
+            tethergate_step([stepped], step, 0.01)
+        for _ in range(99):
+            forgotten(0.0)
+    with pytest.warns(UserWarning, match="100 training passes and no step.*GateController"):
+        forgotten(0.0)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
