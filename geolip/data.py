@@ -251,7 +251,7 @@ def _as_size(image_size: Any, preprocessing: Preprocessing | None) -> Any:
 
 
 def load_data(
-    source: Any = None,  # Any source in the table above
+    source: Any = None,  # A folder, an `.npz`, a name, `(x, y)`, a dict or a `Dataset`; by default the sample
     *,
     seed: int = 0,  # Chooses the held-out part, where the source has none
     data_root: str | os.PathLike[str] | None = None,  # Where the named data sets are kept

@@ -23,7 +23,7 @@ import torch
 from plotly.offline import get_plotlyjs
 from torch import Tensor
 
-from .arrays import array_parts, name_labels, open_arrays, pick_samples
+from .arrays import array_parts, open_arrays, pick_samples
 from .core import InternalConstellationCore
 from .data import Split
 from .diagnosis import RULES, Measures, judge, measure_embedding
@@ -127,9 +127,9 @@ def _labelled(emb: Any, labels: Any, classes: Any) -> tuple[Tensor, np.ndarray |
         if classes is not None:
             raise ValueError("classes names the labels, so it needs labels too")
         return emb, None, None
-    part, _, classes = array_parts({"x": emb, "y": labels, "classes": classes})
+    part, *_ = array_parts({"x": emb, "y": labels, "classes": classes})
     assert part is not None
-    names, codes = np.unique(name_labels(part.labels, classes), return_inverse=True)
+    names, codes = np.unique(part.labels, return_inverse=True)
     return emb, codes, [str(name) for name in names.tolist()]
 
 

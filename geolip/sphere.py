@@ -62,7 +62,7 @@ def slerp(
 
 # %% ../nbs/01_sphere.ipynb #c16
 class GeometricAutograd(torch.autograd.Function):
-    "`apply(emb, anchors, tang_strength, sep_strength)`: the identity, with a gradient filtered as above."
+    "`apply(emb, anchors, tang_strength, sep_strength)`: the identity, with a filtered gradient."
 
     @staticmethod
     def forward(ctx: Any, emb: Tensor, anchors: Tensor, tang_strength: float, sep_strength: float) -> Tensor:

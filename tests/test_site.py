@@ -277,3 +277,19 @@ def test_a_missing_quarto_is_explained(tmp_path):
     result = subprocess.run(command, env=os.environ | {"PATH": str(tmp_path)}, capture_output=True, text=True)
     assert result.returncode == 1
     assert "quarto.org" in result.stderr and "Traceback" not in result.stderr
+
+
+def test_the_gate_explorer_comes_first_and_every_control_moves(page):
+    visit(page, "gate_explorer.html")
+    figure = page.locator("#play figure.explorer")
+    assert figure.bounding_box()["y"] < 900
+    assert figure.locator("input, select").count() == 13
+
+    def reads(label):
+        return figure.get_by_label(label, exact=True).get_attribute("aria-valuetext")
+
+    change(figure, figure.get_by_role("button", name="a spring too weak").click)
+    change(figure, lambda: figure.get_by_label("learning rate").press("End"))
+    assert [reads("spring, wd"), reads("learning rate")] == ["2", "0.02"]
+    change(figure, lambda: figure.get_by_label("signal spread").press("Home"))  # not computed together with that rate
+    assert [reads("spring, wd"), reads("learning rate"), reads("signal spread")] == ["2", "0.01", "0"]

@@ -24,10 +24,6 @@ jobs:
       - uses: quarto-dev/quarto-actions/setup@v2
         with:
           version: 1.9.38
-      - name: Install PyTorch without CUDA
-        run: |
-          python -m venv .venv
-          .venv/bin/pip install torch torchvision --index-url https://download.pytorch.org/whl/cpu
       - run: make docs
       - uses: actions/upload-pages-artifact@v3
         with:

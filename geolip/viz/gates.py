@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['explore_gate', 'plot_gate_history']
 
-# %% ../../nbs/56_gate_explorer.ipynb #c02
+# %% ../../nbs/56_gate_explorer.ipynb #c07
 import html
 import math
 from collections.abc import Iterable, Mapping
@@ -27,7 +27,7 @@ from .style import INK, PALETTE
 if TYPE_CHECKING:
     from geolip.runs import Run
 
-# %% ../../nbs/56_gate_explorer.ipynb #c05
+# %% ../../nbs/56_gate_explorer.ipynb #c10
 _BLUE, _ORANGE, _GREEN, _GREY = *PALETTE[:3], "#BBBBBB"
 
 
@@ -78,7 +78,7 @@ def _line(name: str, x: Any, y: Any, color: str, width: float = 2.5, dash: str =
     line = {"color": color, "width": width, "dash": dash}
     return {"name": name, "x": np.asarray(x), "y": np.asarray(y, dtype=float), "mode": "lines", "line": line}
 
-# %% ../../nbs/56_gate_explorer.ipynb #c07
+# %% ../../nbs/56_gate_explorer.ipynb #c12
 def _threshold_view(record: GateHistory) -> list[dict[str, Any]]:
     steps, mean = record["step"], np.subtract(record["signal_mean"], record["center"]) * record["scale"]
     stretch = {} if np.isnan(record["anchor"]).all() else {"fill": "tonexty", "fillcolor": "rgba(230, 159, 0, 0.2)"}
@@ -104,7 +104,7 @@ def _moment(record: Mapping[str, Any], step: float) -> dict[str, Any]:
     at = int(np.abs(np.subtract(record["step"], step)).argmin())
     return {key: value[at] if isinstance(value, list) else value for key, value in record.items()}
 
-# %% ../../nbs/56_gate_explorer.ipynb #c09
+# %% ../../nbs/56_gate_explorer.ipynb #c14
 _VIEWS = {"gate curve and signal": "opening", "threshold and anchor": "threshold", "opening and floor": "mean opening"}
 _IN_LEGEND = ("signal", "signal (normal fit)", "threshold θ", "anchor", "opening", "floor")
 
@@ -158,7 +158,7 @@ def _draw(
         headings.append({"text": _heading(name, now), "showarrow": False, "font": {"size": 13}, "yshift": 5, **place})
     return go.Figure(traces, frame | {"annotations": [*frame["annotations"], *headings]})
 
-# %% ../../nbs/56_gate_explorer.ipynb #c11
+# %% ../../nbs/56_gate_explorer.ipynb #c16
 _PRESETS: dict[str, dict[str, Any]] = {
     "collapse": {"wd": 0},
     "tethered": {"wd": 20},
@@ -174,31 +174,31 @@ _LOOK_FOR = {
 
 
 def _controls() -> dict[str, Control]:
-    def control(name: str, label: str, values: Iterable[Any], *others: Any) -> tuple[str, Control]:
+    def control(name: str, label: str, values: Iterable[Any], *others: Any, **alone: Any) -> tuple[str, Control]:
         start = getattr(GateScenario, name, STEPS)
-        return name, Control(label, values, start, static=[start, *others])
+        return name, Control(label, values, start, static=[start, *others], **alone)
 
     def tenths(low: int, high: int) -> list[float]:
         return [i / 10 for i in range(low, high + 1)]
 
     listed = [
-        control("wd", "spring, wd", [0, 0.5, 1, 2, 3, 5, 10, 20, 50], 0, 2),
+        control("wd", "spring, wd", [0, 0.5, 1, 2, 3, 5, 10, 20, 50], 0, 2, alone=[5]),
         control("push", "closing push", tenths(-10, 10), 0),
         control("g_target", "target", tenths(1, 9), 0.8),
         control("drift", "signal drift", tenths(-10, 10), 0),
         control("beta", "steepness, β", [1, 2, 3, 4, 6, 8, 12, 16], 12),
-        control("spread", "signal spread", [0, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5]),
-        control("lr", "learning rate", [0.001, 0.002, 0.005, 0.01, 0.02, 0.05]),
+        control("spread", "signal spread", [0, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5], alone=[0, 0.4]),
+        control("lr", "learning rate", [0.001, 0.002, 0.005, 0.01, 0.02, 0.05], alone=[0.005, 0.02]),
         control("anchor", "anchor", ["local", "global"], "global"),
-        control("sleep", "floor: sleep", [0, 5, 15, 30, 60, 100]),
-        control("mode", "floor: shape", ["exp", "cos"]),
-        control("f_min", "floor: end", [0, 0.05, 0.1, 0.2, 0.3, 0.5]),
-        control("rescue", "reopen halfway", [False, True], True),
-        control("step", "curve at step", range(5, STEPS + 1, 5)),
+        control("sleep", "floor: sleep", [0, 5, 15, 30, 60, 100], alone=[0, 60]),
+        control("mode", "floor: shape", ["exp", "cos"], alone=["cos"]),
+        control("f_min", "floor: end", [0, 0.05, 0.1, 0.2, 0.3, 0.5], alone=[0, 0.3]),
+        control("rescue", "reopen halfway", [False, True], alone=[True]),
+        control("step", "curve at step", range(5, STEPS + 1, 5), alone=[20, 40, 80, 120]),
     ]
     return dict(listed)
 
-# %% ../../nbs/56_gate_explorer.ipynb #c12
+# %% ../../nbs/56_gate_explorer.ipynb #c17
 def explore_gate() -> Explorer:
     "Open the gate explorer: two TetherGates beside a free gate, trained again whenever a control moves."
     simulate = lru_cache(maxsize=16)(simulate_gates)
@@ -213,7 +213,7 @@ def explore_gate() -> Explorer:
     caption = "Watch the gap between the orange threshold and the grey signal: where it grows, the blue opening falls."
     return Explorer(draw, _controls(), caption=caption, presets=_PRESETS)
 
-# %% ../../nbs/56_gate_explorer.ipynb #c18
+# %% ../../nbs/56_gate_explorer.ipynb #c21
 _MOST_ROWS = 6
 
 
