@@ -2,7 +2,7 @@
 
     python benchmarks/accuracy.py [--data-root DIR] [--cifar100 FILE.npz]
 
-It takes about twenty minutes on two cores. The published recipe sees two views of each image, so it gets half the
+It takes about 20 minutes on two cores. The published recipe sees two views of each image, so it gets half the
 epochs for the same work.
 """
 
