@@ -61,10 +61,11 @@ def unbroken(stripes, tmp_path_factory):
 
 @pytest.mark.parametrize("step", [0, 2, 3])
 def test_ctrl_c_saves_and_the_rest_is_bit_identical(stripes, unbroken, tmp_path, monkeypatch, step):
+    handler = signal.getsignal(signal.SIGINT)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt, match=f"step {step + 1} of 6.*--resume"):
         interrupt_at(patch, step)
         geolip.fit(stripes, tmp_path, **OPTIONS)
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is handler
     run = geolip.fit(stripes, tmp_path, resume=True, progress=False, device="cpu")
     assert_same_run(unbroken, tmp_path)
     assert timeless(run) == timeless(geolip.load(unbroken))
