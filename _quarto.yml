@@ -7,7 +7,7 @@ format:
     toc: true
     toc-depth: 2
     code-summary: "Show the code"
-    code-overflow: scroll
+    code-overflow: wrap
     grid:
       sidebar-width: 260px
       body-width: 880px

@@ -39,7 +39,7 @@ SECTIONS = {  # the lowest notebook number of each
     9: "TetherGate",
     12: "Losses and models",
     19: "Data",
-    26: "Training",
+    27: "Training",
     40: "TetherGate at work",
     50: "Figures to play with",
     60: "The geometry report",

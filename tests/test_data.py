@@ -16,8 +16,9 @@ from hypothesis import strategies as st
 from PIL import Image
 from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset
 
-from geolip.data import Split, load_data, load_labelled, read_inputs, sample_hashes, stratified_split
+from geolip.data import Split, load_data, load_labelled, sample_hashes, stratified_split
 from geolip.folders import LazyArray, lazy_rows
+from geolip.inputs import read_inputs
 from geolip.preprocessing import Normalize, Preprocessing
 
 RNG = np.random.default_rng(0)

@@ -11,8 +11,9 @@ from PIL import Image
 from torch.utils.data import ConcatDataset, Subset
 
 from geolip import folders
-from geolip.data import load_data, load_labelled, read_inputs
+from geolip.data import load_data, load_labelled
 from geolip.folders import LazyArray, store_array
+from geolip.inputs import read_inputs
 from geolip.preprocessing import Preprocessing
 
 COLOURS = {"ant": (200, 0, 0), "bee": (0, 200, 0), "cat": (0, 0, 200)}
