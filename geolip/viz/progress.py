@@ -67,5 +67,7 @@ def plot_curves(history: Sequence[Mapping[str, Any]]) -> Figure:
             ax.set(xlabel="epoch", ylabel=label)
             ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
             if ax.lines and len(series) > 1:
-                ax.legend(fontsize=8)
+                ax.legend(
+                    fontsize=8, loc="lower left", bbox_to_anchor=(0, 1), ncols=4, columnspacing=1, handlelength=1.2
+                )
     return figure
