@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from .rules import check_choice, check_count, check_range
-from .sphere import cosines, normalize
+from .sphere import cosines, normalize, row_argmax
 
 # %% ../nbs/03_anchors.ipynb #c08
 def init_anchors_xavier(n: int, d: int) -> Tensor:
@@ -48,11 +48,13 @@ def _repel(anchors: Tensor, sizes: list[float]) -> Iterator[tuple[Tensor, float]
         if (cos.diagonal() - 1).abs().max() > 1e-5:
             cos = cosines(anchors, anchors)
         cos.diagonal().sub_(3)  # an anchor is not its own neighbour
-        closest, neighbour = cos.max(1)
+        neighbour = row_argmax(cos)
+        closest = cos.gather(1, neighbour[:, None])
         cos.diagonal().add_(3)
         yield anchors, max(float(closest.max()), -1.0)
 
-        anchors = anchors.sub(anchors.index_select(0, neighbour), alpha=size)
+        others = anchors.index_select(0, neighbour)
+        anchors = torch.sub(anchors, others, alpha=size, out=others)
         scale = anchors.norm(dim=1).reciprocal()
         anchors *= scale[:, None]
         cos.sub_(torch.index_select(cos, 0, neighbour, out=scratch), alpha=size).mul_(scale[:, None])

@@ -15,16 +15,17 @@ from torch import Tensor
 
 from .geometry import as_rows
 from .rules import check_choice, check_count, check_range, no_autocast
-from .sphere import angle, cosines, normalize
+from .sphere import angle, cosines, normalize, row_argmax
 
 # %% ../nbs/13_neighbours.ipynb #c06
 def _keep_best(best: Tensor, index: Tensor, cos: Tensor, start: int) -> None:
     "Merge a tile of cosines, whose first column is reference row `start`, into the running `best` and `index`."
     k = best.shape[1]
     rows = (cos.amax(1) > best[:, -1]).nonzero()[:, 0]  # only these can gain a neighbour
-    candidates = torch.cat([best[rows], cos[rows]], 1)
-    best[rows], place = candidates.max(1, keepdim=True) if k == 1 else candidates.topk(k)
-    index[rows] = torch.where(place < k, index[rows].gather(1, place.clamp_max(k - 1)), place + (start - k))
+    cos = cos if len(rows) == len(cos) else cos[rows]
+    place = row_argmax(cos)[:, None] if k == 1 else cos.topk(min(k, cos.shape[1])).indices
+    best[rows], order = torch.cat([best[rows], cos.gather(1, place)], 1).topk(k)
+    index[rows] = torch.cat([index[rows], place + start], 1).gather(1, order)
 
 
 def nearest_neighbours(

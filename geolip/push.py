@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .constellation import Constellation
 from .rules import Layer, check_choice, check_count, check_range, no_autocast
-from .sphere import angle, cosines, normalize, slerp, tangent
+from .sphere import angle, cosines, normalize, row_argmax, slerp, tangent
 
 # %% ../nbs/08_push.ipynb #c06
 def class_centroids(
@@ -61,13 +61,8 @@ def anchor_targets(
     return delta.cos() * centre + delta.sin() * normalize(tangent(reflected, centre))
 
 # %% ../nbs/08_push.ipynb #c16
-def _nearest(emb: Tensor, anchors: Tensor) -> Tensor:
-    products = cosines(emb, anchors)
-    return torch.from_numpy(products.numpy().argmax(1)) if products.is_cpu else products.argmax(1)
-
-
 def _use(emb: Tensor, anchors: Tensor) -> Tensor:
-    nearest = torch.cat([_nearest(block, anchors) for block in emb.split(2048)])  # blocks bound the memory
+    nearest = torch.cat([row_argmax(cosines(block, anchors)) for block in emb.split(2048)])  # blocks bound the memory
     return nearest.bincount(minlength=len(anchors)).to(anchors) * (len(anchors) / len(emb))
 
 # %% ../nbs/08_push.ipynb #c19
@@ -154,7 +149,7 @@ class AnchorPush(Layer):
             targets = anchor_targets(centroids, share_anchors(cosines(anchors, centroids)), self.options["spread"])
             use = _use(emb, anchors)
             dead = use < self.options["dead_below"]
-            moved = self._step(anchors, targets, use, dead)
+            moved = _step(self, anchors, targets, use, dead)
             constellation.anchors.copy_(moved)
             drift, left = angle(anchors, moved), angle(moved, targets).mean()
             speed = self.momentum.norm(dim=1).mean() * (1 - self.options["decay"])
@@ -166,33 +161,35 @@ class AnchorPush(Layer):
         "Of the last push: mean drift, mean angle left to go, mean momentum times `1 - decay`, and the share of dead."
         return self.summary.clone()
 
-    def _step(self, anchors: Tensor, targets: Tensor, use: Tensor, dead: Tensor) -> Tensor:
-        options, pull = self.options, tangent(targets - anchors, anchors)
-        self.momentum.copy_(pull.add(tangent(self.momentum, anchors), alpha=options["decay"]))
-        if self.strategy == "raw":
-            return normalize(anchors.lerp(targets, options["lr"]))
-        if self.strategy == "gru":
-            return self._gated_step(anchors, targets, use)
-        alive = ~dead[:, None]
-        alpha = torch.where(alive, options["alpha"], options["dead_step"])
-        return normalize(anchors.addcmul(alpha, pull).addcmul_(options["beta"] * alive, self.momentum))
-
-    def _gated_step(self, anchors: Tensor, targets: Tensor, use: Tensor) -> Tensor:
-        self.mean_use.lerp_(use, 1 - self.options["decay"])
-        previous = self.previous if self.previous.any() else anchors
-        theta = angle(anchors, targets)
-        lost = (theta - angle(previous, targets)).relu()
-        reset = self.options["max_reset"] * lost / (lost + self.mean_drift + 1e-6)
-        update = self.options["max_step"] * (theta + 2 * (1 - self.mean_use).relu() - 2).sigmoid()
-        moved = slerp(slerp(anchors, previous, reset[:, None]), targets, update[:, None])
-        self.mean_drift.lerp_(angle(anchors, moved), 1 - self.options["decay"])
-        self.previous.copy_(moved)
-        return moved
-
     def extra_repr(self) -> str:
         return ", ".join([repr(self.strategy), *(f"{name}={value}" for name, value in self.options.items())])
 
-# %% ../nbs/08_push.ipynb #c29
+# %% ../nbs/08_push.ipynb #c23
+def _step(push: AnchorPush, anchors: Tensor, targets: Tensor, use: Tensor, dead: Tensor) -> Tensor:
+    options, pull = push.options, tangent(targets - anchors, anchors)
+    push.momentum.copy_(pull.add(tangent(push.momentum, anchors), alpha=options["decay"]))
+    if push.strategy == "raw":
+        return normalize(anchors.lerp(targets, options["lr"]))
+    if push.strategy == "gru":
+        return _gated_step(push, anchors, targets, use)
+    alive = ~dead[:, None]
+    alpha = torch.where(alive, options["alpha"], options["dead_step"])
+    return normalize(anchors.addcmul(alpha, pull).addcmul_(options["beta"] * alive, push.momentum))
+
+
+def _gated_step(push: AnchorPush, anchors: Tensor, targets: Tensor, use: Tensor) -> Tensor:
+    push.mean_use.lerp_(use, 1 - push.options["decay"])
+    previous = push.previous if push.previous.any() else anchors
+    theta = angle(anchors, targets)
+    lost = (theta - angle(previous, targets)).relu()
+    reset = push.options["max_reset"] * lost / (lost + push.mean_drift + 1e-6)
+    update = push.options["max_step"] * (theta + 2 * (1 - push.mean_use).relu() - 2).sigmoid()
+    moved = slerp(slerp(anchors, previous, reset[:, None]), targets, update[:, None])
+    push.mean_drift.lerp_(angle(anchors, moved), 1 - push.options["decay"])
+    push.previous.copy_(moved)
+    return moved
+
+# %% ../nbs/08_push.ipynb #c31
 class EmbeddingBuffer(Layer):
     "The last `capacity` embeddings in `.emb`, and their `.labels`, which are -1 where there is nothing to read."
 
