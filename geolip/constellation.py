@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from .anchors import init_anchors
 from .rules import Layer, check_count, check_range
-from .sphere import cosines, normalize
+from .sphere import cosines, inverse_length, normalize
 
 # %% ../nbs/04_constellation.ipynb #c06
 class Constellation(Layer):
@@ -44,7 +44,7 @@ class Constellation(Layer):
         "For `(..., D)` embeddings, the distances `1 - cos` as `(..., A)`, and the nearest anchor's index as `(...)`."
         if emb.shape[-1] != self.dim:
             raise ValueError(f"expected embeddings of width {self.dim}; got shape {tuple(emb.shape)}")
-        cos = cosines(normalize(emb), self.visible_anchors())
+        cos = cosines(emb, self.visible_anchors()) * inverse_length(emb)  # spares a normalised copy of `emb`
         return 1 - cos, cos.max(-1).indices
 
     def forward(self, emb: Tensor) -> tuple[Tensor, Tensor]:

@@ -4,15 +4,17 @@
 
 # %% auto #0
 __all__ = ['spread_to_anchors', 'compartment_of', 'compartment_mean', 'GroupedLinear', 'GroupedNorm', 'check_features',
-           'Patchwork']
+           'many_rows', 'Patchwork']
 
 # %% ../nbs/05_patchwork.ipynb #c02
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .activations import make_activation
-from .rules import check_count, eager_on_cpu
+from .rules import check_count, eager_on_cpu, linear
 
 # %% ../nbs/05_patchwork.ipynb #c06
 def _check_compartments(n_anchors: int, n_comp: int) -> None:
@@ -90,6 +92,11 @@ def check_features(name: str, x: Tensor, width: int) -> None:
         raise ValueError(f"{name} must be floating point, of shape (..., {width}); got {x.dtype}, {tuple(x.shape)}")
 
 # %% ../nbs/05_patchwork.ipynb #c12
+def many_rows(x: Tensor) -> bool:
+    "Whether `(..., width)` is better taken in blocks."
+    return eager_on_cpu(x) and x.numel() > 512 * x.shape[-1]
+
+
 class Patchwork(nn.Module):
     "One small MLP per compartment of anchors: `(..., n_anchors)` to `(..., n_comp * d_comp)`."
 
@@ -113,19 +120,26 @@ class Patchwork(nn.Module):
         self.norm = GroupedNorm(n_comp, d_comp)
 
     def forward(self, tri: Tensor) -> Tensor:
-        check_features("tri", tri, self.n_anchors)
-        rows = tri.reshape(-1, self.n_anchors).to(self.weight.dtype)
-        if eager_on_cpu(rows) and len(rows) > 512:
-            out = torch.cat([self._read(block) for block in rows.split(512)])
-        else:
-            out = self._read(rows)
+        out = self._read(tri, lambda z: self.norm(z).transpose(0, 1))
         return out.reshape(*tri.shape[:-1], self.output_dim)
 
-    def _read(self, rows: Tensor) -> Tensor:
-        "`(N, n_anchors)` to `(N, n_comp, d_comp)`."
-        dealt = _deal(rows, self.n_comp, 1).contiguous()  # (C, N, slots)
-        hidden = torch.baddbmm(self.bias, dealt, _deal(self.weight, self.n_comp, 0))  # (C, N, 2 * d_comp)
-        return self.norm(self.out(self.activation(hidden))).transpose(0, 1)
+    def project(self, tri: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        "`linear(self(tri), weight, bias)`, which for many rows is quicker done in one go."
+        weight, bias = weight * self.norm.weight.flatten(), bias + weight @ self.norm.bias.flatten()
+        out = self._read(tri, lambda z: linear(F.layer_norm(z, z.shape[-1:]).transpose(0, 1).flatten(1), weight, bias))
+        return out.view(*tri.shape[:-1], len(weight))
+
+    def _read(self, tri: Tensor, finish: Callable[[Tensor], Tensor]) -> Tensor:
+        "Run the MLPs. `finish` gets their `(C, N, d_comp)` output, not yet normalised, and puts the rows first."
+        check_features("tri", tri, self.n_anchors)
+        rows = tri.reshape(-1, self.n_anchors).to(self.weight.dtype)
+        weight = _deal(self.weight, self.n_comp, 0)  # (C, slots, 2 * d_comp)
+
+        def read(block: Tensor) -> Tensor:
+            dealt = _deal(block, self.n_comp, 1).contiguous()  # (C, N, slots)
+            return finish(self.out(self.activation(torch.baddbmm(self.bias, dealt, weight))))
+
+        return torch.cat([read(block) for block in rows.split(512)]) if many_rows(rows) else read(rows)
 
     def extra_repr(self) -> str:
         return f"n_anchors={self.n_anchors}, n_comp={self.n_comp}, d_comp={self.d_comp}"

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .constellation import Constellation
-from .patchwork import GroupedLinear, GroupedNorm, Patchwork, check_features
+from .patchwork import GroupedLinear, GroupedNorm, Patchwork, check_features, many_rows
 from .rules import Layer, Linear, check_count, check_range, eager_on_cpu, no_autocast, precise
 from .sphere import angle, normalize, slerp
 
@@ -192,4 +192,16 @@ class ConstellationRelay(nn.Module):
             )
         tri, _ = self.constellation.triangulate(self.norm(x.to(self.norm.weight.dtype)))  # (..., A)
         g = self.gate(lambda: 1 - tri.amin(-1, keepdim=True), mask)  # (D,), or (..., D) by a module
+        if many_rows(x) and g.ndim == 1 and self._can_fold():
+            return (x + self.patchwork.project(tri, g[:, None] * self.out.weight, g * self.out.bias)).to(x.dtype)
         return torch.addcmul(x, g, self.out(self.patchwork(tri))).to(x.dtype)
+
+    def _can_fold(self) -> bool:
+        "Whether the layers that folding passes over are still as they were built, and in float32 or better."
+        layers = self.patchwork, self.patchwork.norm, self.out
+        if [type(layer) for layer in layers] != [Patchwork, GroupedNorm, Linear]:
+            return False
+        hooked = any(
+            m._forward_pre_hooks or m._forward_hooks or m._backward_pre_hooks or m._backward_hooks for m in layers
+        )
+        return not hooked and self.out.weight.element_size() >= 4 and not torch.is_autocast_enabled("cpu")

@@ -78,6 +78,35 @@ def test_constellation_relay_matches_its_equation(lead):
     assert_same_function(layer(x), expected, [x, *layer.parameters()])
 
 
+def wrap_the_output(layer):
+    layer.out = nn.Sequential(layer.out, nn.Hardtanh(-0.1, 0.1))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        wrap_the_output,
+        lambda layer: layer.out.register_forward_pre_hook(lambda _, inputs: 2 * inputs[0]),
+        lambda layer: layer.patchwork.register_forward_hook(lambda *args: 2 * args[-1]),
+        lambda layer: layer.patchwork.norm.register_forward_hook(lambda *args: 2 * args[-1]),
+        lambda layer: layer.patchwork.register_full_backward_hook(lambda _, grads, __: (2 * grads[0],)),
+        lambda layer: setattr(layer, "gate", RELAYS[1](12, gate=nn.Sigmoid).double().gate),
+    ],
+)
+def test_many_tokens_honour_hooks_wrappers_and_gate_modules_as_few_do(change):
+    layer, x = scrambled(RELAYS[1](12).double()), torch.randn(2, 300, 12, dtype=torch.float64, requires_grad=True)
+    change(layer)
+    assert_same_function(layer(x), torch.stack([layer(tokens) for tokens in x]), [x, *layer.parameters()])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_many_tokens_in_16_bits_agree_with_few(dtype, autocast):
+    layer, x = RELAYS[1](12).to(torch.float32 if autocast else dtype), torch.randn(2, 300, 12)
+    with torch.autocast("cpu", dtype, enabled=autocast):
+        assert_close(layer(x), torch.stack([layer(tokens) for tokens in x]), atol=1e-3, rtol=0)
+
+
 def test_anchor_dropout_is_off_unless_asked_for():
     x, plain, dropping = torch.randn(4, 12), RELAYS[1](12), RELAYS[1](12, anchor_drop=0.5)
     assert torch.equal(plain(x), plain(x))
