@@ -20,7 +20,7 @@ from geolip.losses import (
     ce_loss,
     cv_loss,
     matching_accuracy,
-    nce_from_logits,
+    nce_from_each,
     spread_loss,
     top1,
 )
@@ -69,7 +69,7 @@ def _contrastive_terms(
     labels = None
     if class_positives or not paired:
         labels = targets if gather is None else gather(targets)
-    terms = {name: nce_from_logits(matrix, labels, paired) for name, matrix in logits.items()}
+    terms = dict(zip(logits, nce_from_each(list(logits.values()), labels, paired), strict=True))
     if "nce_emb" in logits:
         terms["nce_accuracy"] = matching_accuracy(logits["nce_emb"], labels, paired)
     return terms
