@@ -22,14 +22,14 @@ def init_anchors_xavier(n: int, d: int) -> Tensor:
     check_count("d", d)
     return normalize(nn.init.xavier_normal_(torch.empty(n, d, dtype=torch.float32)))
 
-# %% ../nbs/03_anchors.ipynb #c10
+# %% ../nbs/03_anchors.ipynb #c11
 def init_anchors_orthogonal(n: int, d: int) -> Tensor:
     "`(n, d)` unit rows: the first `d` are orthonormal, and any others are random."
     anchors = init_anchors_xavier(n, d)
     anchors[:d] = torch.linalg.qr(anchors[:d].T).Q.T
     return anchors
 
-# %% ../nbs/03_anchors.ipynb #c13
+# %% ../nbs/03_anchors.ipynb #c14
 def repulsion_steps(
     anchors: Tensor,  # `(n, d)` rows to start from; left unchanged
     iters: int = 200,  # Steps to take
@@ -60,7 +60,7 @@ def _repel(anchors: Tensor, sizes: list[float]) -> Iterator[tuple[Tensor, float]
         cos.sub_(torch.index_select(cos, 0, neighbour, out=scratch), alpha=size).mul_(scale[:, None])
         cos.sub_(torch.gather(cos, 1, neighbour.expand_as(cos), out=scratch), alpha=size).mul_(scale)
 
-# %% ../nbs/03_anchors.ipynb #c16
+# %% ../nbs/03_anchors.ipynb #c17
 def init_anchors_repulsion(
     n: int,
     d: int,
@@ -71,7 +71,7 @@ def init_anchors_repulsion(
     states = repulsion_steps(init_anchors_orthogonal(n, d), iters, lr)
     return min(states, key=lambda state: state[1])[0]
 
-# %% ../nbs/03_anchors.ipynb #c24
+# %% ../nbs/03_anchors.ipynb #c25
 ANCHOR_INITS: dict[str, Callable[[int, int], Tensor]] = {
     "xavier": init_anchors_xavier,
     "orthogonal": init_anchors_orthogonal,

@@ -15,10 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .geometry import as_rows, cv_dimension, cv_multi_scale, cv_uniform, effective_rank, random_simplices
+from .geometry import as_rows, cv_dimension, cv_multi_scale, cv_uniform, effective_rank, pair_angles
 from .neighbours import nearest_neighbours
 from .rules import no_autocast
-from .sphere import angle, normalize
+from .sphere import normalize
 
 # %% ../nbs/60_diagnosis.ipynb #c06
 @dataclass(frozen=True)
@@ -69,14 +69,6 @@ def _spectrum(unit: Tensor) -> Tensor:
     return energy / energy.sum() if energy.sum() > 1e-12 * len(unit) else energy[:0]
 
 
-def _pair_angles(unit: Tensor, generator: torch.Generator) -> Tensor:
-    if math.comb(len(unit), 2) <= 20_000:
-        pairs = torch.triu_indices(len(unit), len(unit), 1).T
-    else:
-        pairs = random_simplices(len(unit), 20_000, 2, generator)
-    return torch.cat([angle(*unit[some.T]) for some in pairs.split(1024)]).rad2deg().clamp_max(180)
-
-
 def _knn(unit: Tensor, labels: np.ndarray, generator: torch.Generator) -> dict[str, Any]:
     _, codes, counts = np.unique(labels, return_inverse=True, return_counts=True)
     if len(counts) < 2 or counts.max() < 2:
@@ -114,7 +106,8 @@ def measure_embedding(
     unit = unit if usable.all() else unit[usable]
     sizes, simplices = range(3, 9), 2000
     with no_autocast(unit):
-        angles, spectrum = _pair_angles(unit, generator), _spectrum(unit) if len(unit) else torch.zeros(0)
+        angles = pair_angles(unit, 20_000, generator).rad2deg().clamp_max(180)
+        spectrum = _spectrum(unit) if len(unit) else torch.zeros(0)
     cv = cv_multi_scale(unit, sizes, simplices, generator=generator) if len(unit) else dict.fromkeys(sizes, math.nan)
 
     def defined(value: float) -> float | None:

@@ -34,21 +34,8 @@ from .preprocessing import Preprocessing, chunks, open_image
 _log = logging.getLogger("geolip")
 _SYSTEM = {"thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "__macosx", "__pycache__", "@eadir", "lost+found"}
 _SYSTEM |= {"$recycle.bin", "system volume information"}
-_NOTES: tuple[str, ...] = (
-    ".txt",
-    ".md",
-    ".csv",
-    ".tsv",
-    ".json",
-    ".jsonl",
-    ".xml",
-    ".xmp",
-    ".aae",
-    ".yaml",
-    ".yml",
-    ":zone.identifier",
-)
-_NOTES += (".safetensors", ".onnx", ".pt2", ".html")
+_NOTES: tuple[str, ...] = (".txt", ".md", ".csv", ".tsv", ".json", ".jsonl", ".xml", ".xmp", ".aae", ".yaml", ".yml")
+_NOTES += (":zone.identifier", ".safetensors", ".onnx", ".pt2", ".html")
 
 
 def canonical(name: str) -> str:

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['cayley_menger_vol2', 'random_simplices', 'volume_cv', 'as_rows', 'cv_metric', 'cv_multi_scale', 'cv_uniform',
-           'cv_dimension', 'effective_rank', 'mean_pairwise_angle']
+           'cv_dimension', 'effective_rank', 'pair_angles', 'mean_pairwise_angle']
 
 # %% ../nbs/12_geometry.ipynb #c02
 import math
@@ -179,6 +179,15 @@ def effective_rank(
     return torch.special.entr(energy / energy.sum()).sum().exp().item()
 
 
+def pair_angles(emb: Tensor, n_pairs: int, generator: torch.Generator | None = None) -> Tensor:
+    "The angles in radians between all pairs of distinct rows, or between `n_pairs` random ones if there are more."
+    if math.comb(len(emb), 2) <= n_pairs:
+        pairs = torch.triu_indices(len(emb), len(emb), 1).T.to(emb.device)
+    else:
+        pairs = random_simplices(len(emb), n_pairs, 2, generator, emb.device)
+    return torch.cat([angle(*normalize(emb[some.T])) for some in pairs.split(1024)])
+
+
 def mean_pairwise_angle(
     emb: Tensor | np.ndarray,  # `(N, D)`
     n_pairs: int = 20_000,  # If there are more pairs than this, so many are drawn at random
@@ -187,9 +196,4 @@ def mean_pairwise_angle(
 ) -> float:
     "The mean angle in radians between two distinct rows: π/2 on a uniform sphere. NaN for a single row."
     check_count("n_pairs", n_pairs)
-    emb = as_rows(emb)
-    if math.comb(len(emb), 2) <= n_pairs:
-        pairs = torch.triu_indices(len(emb), len(emb), 1).T.to(emb.device)
-    else:
-        pairs = random_simplices(len(emb), n_pairs, 2, generator, emb.device)
-    return torch.cat([angle(*normalize(emb[some.T])) for some in pairs.split(1024)]).mean().item()
+    return pair_angles(as_rows(emb), n_pairs, generator).mean().item()

@@ -124,7 +124,7 @@ def assign_nce_loss(
     "`nce_loss` on two views' assignments `(B, A)`, which are not normalised."
     return nce_loss(a1, a2, temperature, normalize=False, labels=labels)
 
-# %% ../nbs/14_losses.ipynb #c14
+# %% ../nbs/14_losses.ipynb #c16
 def bridge_loss(
     bridge: Tensor,  # `(B, A)` logits: the patchwork's guess at the assignment
     assign: Tensor,  # `(B, A)`, each row summing to 1
@@ -144,7 +144,7 @@ def bridge_loss_paired(
     _check_rows(b1=b1, b2=b2, a1=a1, a2=a2)
     return bridge_loss(torch.cat([b1, b2]), torch.cat([a1, a2]), detach_targets)
 
-# %% ../nbs/14_losses.ipynb #c17
+# %% ../nbs/14_losses.ipynb #c19
 def assign_bce_loss(
     soft_assign: Tensor,  # `(B, A)` probabilities
     cos: Tensor,  # `(B, A)`; says which anchor is nearest
@@ -157,7 +157,7 @@ def assign_bce_loss(
     p = p.detach()
     return loss, (p + 1e-12).log_().mul_(p).sum() / -len(p)
 
-# %% ../nbs/14_losses.ipynb #c20
+# %% ../nbs/14_losses.ipynb #c22
 def attraction_loss(
     cos: Tensor,  # `(B, A)`
 ) -> tuple[Tensor, Tensor]:
@@ -166,7 +166,7 @@ def attraction_loss(
     closeness = precise(cos).max(-1).values.mean()
     return 1 - closeness, closeness.detach()
 
-# %% ../nbs/14_losses.ipynb #c22
+# %% ../nbs/14_losses.ipynb #c24
 class _Overlap(torch.autograd.Function):
     "The sum of relu(cos - target) over ordered pairs of distinct unit rows, with one matrix product going back."
 
@@ -193,7 +193,7 @@ def spread_loss(
     check_range("target_cos", target_cos, -1, 1)
     return _Overlap.apply(sphere.normalize(anchors), target_cos) / max(len(anchors) * (len(anchors) - 1), 1)
 
-# %% ../nbs/14_losses.ipynb #c28
+# %% ../nbs/14_losses.ipynb #c30
 def cv_loss(
     emb: Tensor,  # `(B, D)`; only the rows' directions count
     target: float = 0.22,

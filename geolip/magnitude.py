@@ -12,9 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .patchwork import GroupedLinear, check_features, compartment_mean, spread_to_anchors
+from .patchwork import GroupedLinear, compartment_mean, spread_to_anchors
 from .relay import RelayLayer
-from .rules import Layer, Linear, check_count, check_range, precise
+from .rules import Layer, Linear, check_count, check_features, check_range, precise
 
 # %% ../nbs/07_magnitude.ipynb #c06
 _PATCH = 16  # numbers of state per compartment

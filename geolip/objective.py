@@ -38,7 +38,7 @@ class CoreOutput(TypedDict):
     assignment: Tensor  # (N, A) softmax(cos / 0.1)
     nearest: Tensor  # (N,) the nearest anchor's number
     raw_magnitude: Tensor  # (N, 1) the features' length before normalising
-    magnitude: Tensor  # MagnitudeFlow's scales
+    magnitude: Tensor  # (N, n_comp) MagnitudeFlow's scales
     patchwork: Tensor  # (N, n_comp * d_comp)
     bridge: Tensor  # (N, A) the patchwork's guess at the assignment, as logits
 

@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .constellation import Constellation
-from .patchwork import GroupedLinear, GroupedNorm, Patchwork, check_features, many_rows
-from .rules import Layer, Linear, check_count, check_range, eager_on_cpu, no_autocast, precise
+from .patchwork import GroupedLinear, GroupedNorm, Patchwork, many_rows
+from .rules import Layer, Linear, check_count, check_features, check_range, eager_on_cpu, no_autocast, precise
 from .sphere import angle, normalize, slerp
 
 # %% ../nbs/06_relay.ipynb #c06

@@ -6,7 +6,6 @@
 __all__ = ['explore_gate', 'plot_gate_history']
 
 # %% ../../nbs/56_gate_explorer.ipynb #c07
-import html
 import math
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
@@ -21,7 +20,7 @@ from ..controller import GateController, GateHistory
 from ..rules import check_choice, check_range
 from ..tethergate import TetherGate
 from .gate_simulation import STEPS, GateScenario, simulate_gates
-from .interactive import Control, Explorer, new_figure
+from .interactive import Control, Explorer, new_figure, plain_text
 from .style import INK, PALETTE
 
 if TYPE_CHECKING:
@@ -111,7 +110,7 @@ _IN_LEGEND = ("signal", "signal (normal fit)", "threshold θ", "anchor", "openin
 
 def _heading(name: str, now: Mapping[str, Any]) -> str:
     state = "no data" if math.isnan(now["opening"]) else f"{now['opening']:.1%} open"
-    return f"<b>{html.escape(name, quote=False).replace('$', '&#36;')}</b>: {state} at step {now['step']}"
+    return f"<b>{plain_text(name)}</b>: {state} at step {now['step']}"
 
 
 @lru_cache(maxsize=8)

@@ -4,12 +4,11 @@
 
 # %% auto #0
 __all__ = ['sandbox', 'cpu_copy', 'find_layer', 'pick_rows', 'stops', 'unit_rows', 'as_labels', 'clusters', 'Projection',
-           'cell_borders', 'plain_text', 'xyz', 'from_degrees', 'globe_figure', 'ball', 'dots', 'anchor_dots', 'curves',
-           'class_dots', 'plot_sphere']
+           'cell_borders', 'xyz', 'from_degrees', 'globe_figure', 'ball', 'dots', 'anchor_dots', 'curves', 'class_dots',
+           'plot_sphere']
 
 # %% ../../nbs/51_globe.ipynb #c02
 import copy
-import html
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -25,7 +24,7 @@ from torch import Tensor, nn
 from ..geometry import as_rows
 from ..rules import check_count
 from ..sphere import angle, normalize, slerp
-from .interactive import new_figure
+from .interactive import new_figure, plain_text
 from .style import FAINT, INK, PALETTE
 
 # %% ../../nbs/51_globe.ipynb #c05
@@ -150,11 +149,6 @@ def cell_borders(
     return slerp(start[long, None], end[long, None], torch.linspace(0, 1, 7)[:, None]).float()
 
 # %% ../../nbs/51_globe.ipynb #c18
-def plain_text(text: object) -> str:
-    "`text`, escaped so that plotly shows it as it is."
-    return html.escape(str(text), quote=False).replace("$", "&#36;").replace("%", "&#37;")
-
-
 def xyz(points: Tensor) -> dict[str, np.ndarray]:
     "`(..., 3)` points as the `x`, `y` and `z` of a trace."
     return dict(zip("xyz", points.detach().cpu().float().movedim(-1, 0).numpy(), strict=True))

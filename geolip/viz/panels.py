@@ -17,8 +17,7 @@ from PIL import Image
 from scipy.special import betainc
 
 from ..diagnosis import Measures
-from .globe import plain_text
-from .interactive import new_figure
+from .interactive import new_figure, plain_text
 from .progress import plot_curves
 from .style import FAINT, PALETTE
 
