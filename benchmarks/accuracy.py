@@ -1,44 +1,60 @@
-"""Test accuracy and training time of the small model: both heads, and both recipes, over three seeds.
+"""Test accuracy of both heads, over three seeds, on one thread each.
 
-    python benchmarks/accuracy.py [--data-root DIR] [--cifar100 FILE.npz]
+    python benchmarks/accuracy.py CACHE [--data-root DIR] [--cifar100 FILE.npz]
 
-It takes about 20 minutes on two cores. The published recipe sees two views of each image, so it gets half the
-epochs for the same work.
+It takes about an hour of CPU time; start it once for each core. A linear head's epoch is cheaper, so where the heads
+are compared at equal time it gets more epochs. The published recipe sees two views of each image, so it gets half.
 """
 
-import argparse
+import time
+from functools import partial
+from typing import Any
 
+import torch
 from record import record
+from trials import SEEDS, arguments, command, run_trials
 
 import geolip
 
-SEEDS = (0, 1, 2)
+ARMS = [  # task, size, recipe, head, epochs
+    ("Fashion-MNIST", "small", "tuned", "geolip", 1),
+    ("Fashion-MNIST", "small", "tuned", "linear", 1),
+    ("CIFAR-100", "small", "tuned", "geolip", 5),
+    ("CIFAR-100", "small", "tuned", "linear", 6),
+    ("Fashion-MNIST", "medium", "tuned", "geolip", 8),
+    ("Fashion-MNIST", "small", "tuned", "geolip", 5),
+    ("Fashion-MNIST", "small", "tuned", "linear", 6),
+    ("Bundled sample", "small", "tuned", "geolip", 12),
+    ("Bundled sample", "small", "published", "geolip", 6),
+]
+
+
+def trial(task: str, source: dict[str, Any], **settings: Any) -> dict[str, Any]:
+    start = time.process_time()
+    run = geolip.fit(**source, **settings, progress=False)
+    row = {"task": task, **settings, "cpu_seconds": round(time.process_time() - start, 1)}
+    row |= {key: run.history[-1].get(key) for key in ("accuracy", "knn_accuracy", "anchors_in_use")}
+    if isinstance(head := run.model.head, geolip.InternalConstellationCore):
+        head.patchwork.register_forward_hook(lambda _, __, read: torch.zeros_like(read))
+        row |= {"anchors": head.constellation.n_anchors, "without_patchwork": run.evaluate()["accuracy"]}
+    return row
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--data-root", help="where torchvision keeps the data sets")
-    parser.add_argument("--cifar100", help="an .npz copy, in place of the download")
-    args = parser.parse_args()
-    cifar = {"data": args.cifar100} if args.cifar100 else {"data": "cifar100", "data_root": args.data_root}
-    tasks = {
+    args = arguments(__doc__)
+    torch.set_num_threads(1)
+    sources: dict[str, dict[str, Any]] = {
         "Bundled sample": {},
-        "Fashion-MNIST": {"data": "fashion-mnist", "data_root": args.data_root, "epochs": 1},
-        "CIFAR-100": cifar | {"epochs": 3, "flip": True},
+        "Fashion-MNIST": {"data": "fashion-mnist", "data_root": args.data_root},
+        "CIFAR-100": {"data": args.cifar100, "flip": True} if args.cifar100 else {"data": "cifar100"},
     }
-    trials = [(task, head, "tuned", options) for task, options in tasks.items() for head in ("geolip", "linear")]
-    trials.insert(2, ("Bundled sample", "geolip", "published", {"epochs": 6}))
-    rows = []
-    for task, head, recipe, options in trials:
-        histories = [geolip.fit(head=head, recipe=recipe, seed=s, progress=False, **options).history for s in SEEDS]
-        row = {"task": task, "head": head, "recipe": recipe, "epochs": len(histories[0])}
-        row |= {
-            key: [history[-1].get(key) for history in histories]
-            for key in ("accuracy", "knn_accuracy", "anchors_in_use")
-        }
-        rows.append(row | {"seconds": [round(sum(epoch["seconds"] for epoch in history), 1) for history in histories]})
-        print(rows[-1], flush=True)
-    record("accuracy", "python benchmarks/accuracy.py" + " --cifar100 FILE.npz" * bool(args.cifar100), rows=rows)
+    trials = {}
+    for task, size, recipe, head, epochs in ARMS:
+        source = sources[task] | ({"flip": True} if size == "medium" else {})
+        for seed in SEEDS:
+            settings = {"size": size, "recipe": recipe, "head": head, "epochs": epochs, "seed": seed}
+            trials[" ".join(map(str, [task, *settings.values()]))] = partial(trial, task, source, **settings)
+    record("accuracy", command("accuracy", args), rows=run_trials(args.cache, trials))
 
 
 if __name__ == "__main__":

@@ -40,7 +40,7 @@ SECTIONS = {  # the lowest notebook number of each
     12: "Losses and models",
     19: "Data",
     27: "Training",
-    40: "TetherGate at work",
+    45: "TetherGate at work",
     50: "Figures to play with",
     60: "The geometry report",
     70: "How-tos",

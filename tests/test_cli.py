@@ -85,7 +85,7 @@ def test_names_cannot_drive_the_terminal(cli, stripes, stripes_run):
         ("train one.npz --out run", "single class"),
         ("train flat.npz --out run", "shape"),
         ("train note.txt --out run", "note.txt"),
-        ("train --out run --size huge", "'small', 'base'"),
+        ("train --out run --size huge", "'small', 'medium', 'base'"),
         ("train --out run --epochs two", "invalid int"),
         ("train --out run --backbone resnet19", "no model"),
         ("train --out done", "--resume"),

@@ -119,7 +119,7 @@ def test_resuming_with_a_backbone_of_ones_own(stripes, tmp_path, monkeypatch, fi
         ({"epochs": 3}, "epochs is 3 but was 2"),
         ({"seed": 1, "gate": "cold"}, "seed is 1 but was 0"),
         ({"recipe": replace(BUSY, weight_decay=0.5)}, "weight_decay is 0.5 but was"),
-        ({"backbone": "resnet18"}, "backbone is 'resnet18' but was 'conv'"),
+        ({"backbone": "resnet18"}, "backbone is 'resnet18' but was 'quick'"),
     ],
 )
 def test_other_settings_are_refused(stripes, unbroken, change, message):

@@ -1,0 +1,100 @@
+"""Time a training step and inference of whole models, all in turn in one process.
+
+    python benchmarks/whole_model.py
+
+`plain` is `GeoLIPImageEncoder` in PyTorch's default layout, with its own `make_optimizer` and an ordinary loop. The
+other training arms are `Trainer.advance`, so they include the batch's augmentation. Compiling takes some minutes.
+"""
+
+import copy
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from parts import median_ms
+from record import record
+from torch import nn
+from torch.nn.utils import fuse_conv_bn_eval
+
+import geolip
+from geolip.evaluation import infer
+from geolip.plans import new_plan
+from geolip.trainer import Trainer
+
+Arms = dict[str, Callable[[], object]]
+
+
+def trainer(data: Any, recipe: str, size: str, head: str = "geolip", compile: bool = False, **changes: Any) -> Trainer:
+    plan = new_plan(data, None, {"size": size, "head": head, "recipe": replace(geolip.RECIPES[recipe], **changes)})
+    return Trainer(plan.run.model, plan.data.train, plan.recipe, epochs=100, compile=compile)
+
+
+def plain_step(classes: int, channels: int, side: int) -> Callable[[], None]:
+    model = geolip.GeoLIPImageEncoder(classes, in_channels=channels)
+    optimizer, views, labels = model.make_optimizer(), torch.randn(2, 64, channels, side, side), torch.arange(64) % 10
+
+    def step() -> None:
+        optimizer.zero_grad()
+        model.compute_loss(model.forward_paired(*views), labels)[0].backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+
+    return step
+
+
+def inference(colour: Any) -> Arms:
+    "128 images."
+    plain, model = geolip.GeoLIPImageEncoder().eval(), trainer(colour, "published", "base").model.eval()
+    folded, samples, images = copy.deepcopy(model), colour[0][:128], torch.randn(128, 3, 32, 32)
+    blocks = folded.get_submodule("backbone.blocks")
+    assert isinstance(blocks, nn.Sequential)
+    for k in [k for k, layer in enumerate(blocks) if isinstance(layer, nn.BatchNorm2d)]:
+        blocks[k - 1], blocks[k] = fuse_conv_bn_eval(blocks[k - 1], blocks[k]), nn.Identity()
+    return {
+        "plain": torch.no_grad()(lambda: plain(images)),
+        "geolip": lambda: infer(model, samples),
+        "geolip, BatchNorm folded": lambda: infer(folded, samples),
+    }
+
+
+def race(arms: Arms, seconds: float) -> dict[str, dict[str, float]]:
+    first = []
+    for arm in arms.values():
+        start = time.perf_counter()
+        arm()
+        first.append(round(time.perf_counter() - start, 1))
+    times = median_ms(*arms.values(), seconds=seconds, rounds=5)
+    return {name: {"ms": ms, "first_seconds": s} for name, ms, s in zip(arms, times, first, strict=True)}
+
+
+def main() -> None:
+    colour = np.random.default_rng(0).integers(256, size=(2000, 32, 32, 3), dtype=np.uint8), np.arange(2000) % 100
+    published: Arms = {
+        "plain": plain_step(100, 3, 32),
+        "geolip": trainer(colour, "published", "base").advance,
+        "geolip, compiled": trainer(colour, "published", "base", compile=True).advance,
+        "geolip, bfloat16": trainer(colour, "published", "base", cpu_bf16=True).advance,
+    }
+    fashion: Arms = {
+        "base published, plain": plain_step(10, 1, 28),
+        "base published": trainer(None, "published", "base").advance,
+        "small published": trainer(None, "published", "small").advance,
+        "small tuned, float32": trainer(None, "tuned", "small", cpu_bf16=False).advance,
+        "small tuned": trainer(None, "tuned", "small").advance,
+    }
+    heads: Arms = {
+        "geolip": trainer(None, "tuned", "small").advance,
+        "linear": trainer(None, "tuned", "small", "linear").advance,
+        "geolip, compiled": trainer(None, "tuned", "small", compile=True).advance,
+    }
+    results = {"published": race(published, 10), "inference": race(inference(colour), 5)}
+    results |= {"fashion": race(fashion, 10), "heads": race(heads, 5)}
+    record("whole_model", "python benchmarks/whole_model.py", **results)
+    print(results)
+
+
+if __name__ == "__main__":
+    main()
