@@ -45,6 +45,7 @@ from .patchwork import Patchwork as Patchwork
 from .preprocessing import Preprocessing as Preprocessing
 from .push import AnchorPush as AnchorPush
 from .push import EmbeddingBuffer as EmbeddingBuffer
+from .quick import QuickEncoder as QuickEncoder
 from .recipes import RECIPES as RECIPES
 from .recipes import Recipe as Recipe
 from .recipes import Settings as Settings

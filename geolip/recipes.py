@@ -98,7 +98,7 @@ SIZES: dict[str, dict[str, Any]] = {
 class Settings:
     "What to train, and for how long."
 
-    size: str = "small"  # `small` suits a laptop; `base` is the published 5M model
+    size: str = "small"  # `small` suits a laptop, `medium` is wider, and `base` is the published 5M model
     recipe: str | Recipe = "tuned"  # `tuned`, `published`, or a `Recipe` of your own
     head: str = "geolip"  # `linear` is the same backbone with a plain head
     gate: str = "cold"  # The relays' gate: `cold`, or `tether` for a TetherGate

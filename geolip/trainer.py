@@ -62,8 +62,8 @@ class _Tally:
         return self
 
 # %% ../nbs/36_trainer.ipynb #c10
-class Trainer:
-    "Walks a classifier through its training data, one step at a time."
+class _Walker:
+    "The part of `Trainer` that takes steps."
 
     def __init__(
         self,
@@ -113,6 +113,10 @@ class Trainer:
         reseed(self.ranks.device, self.seed, self.step)  # the same on all ranks, so that they hide the same anchors
         self.tally.add(self.stepper(self.step, *batch))
         self.step += 1
+
+# %% ../nbs/36_trainer.ipynb #c12
+class Trainer(_Walker):
+    "Walks a classifier through its training data, one step at a time."
 
     def _refresh_batch_norm(self) -> None:
         "Running averages lag behind weights that are still moving, so measure them afresh on some training samples."

@@ -44,7 +44,7 @@ SECTIONS = {  # the lowest notebook number of each
     50: "Figures to play with",
     60: "The geometry report",
     70: "How-tos",
-    90: "Benchmarks",
+    90: "The evidence",
 }
 NO_QUARTO = """Building the site needs Quarto, and there is no `quarto` on PATH. Install it in one of these ways:
   - from https://quarto.org/docs/get-started/

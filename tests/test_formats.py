@@ -1,4 +1,4 @@
-"""Runs written in format version 1. Every release must open them: change the code, never the fixtures."""
+"""Runs written in each format version. Every release must open them: change the code, never the fixtures."""
 
 import shutil
 from pathlib import Path
@@ -29,3 +29,14 @@ def test_its_checkpoint_resumes(tmp_path):
     run = geolip.fit((EXPECTED["unfinished_rows"], EXPECTED["y"]), folder, resume=True, progress=False)
     assert run.history[:3] == before and len(run.history) == 4
     assert run.history[-1]["loss"] < before[0]["loss"]
+
+
+def test_version_2_opens_and_resumes(tmp_path):
+    data = dict(np.load(FIXTURES.with_name("format_2") / "expected.npz"))
+    expected = data.pop("logits")
+    folder = shutil.copytree(FIXTURES.with_name("format_2") / "unfinished_images", tmp_path / "run")
+    run = geolip.load(folder, device="cpu")
+    logits = run.model(torch.tensor(run.model.preprocessing.conform(data["test_x"])))["logits"]
+    np.testing.assert_allclose(logits.detach(), expected, atol=1e-4)
+    resumed = geolip.fit(data, folder, resume=True, progress=False)
+    assert resumed.history[:3] == run.history and resumed.history[3]["loss"] < run.history[0]["loss"]
