@@ -2,7 +2,7 @@
 
     python benchmarks/accuracy.py CACHE [--data-root DIR] [--cifar100 FILE.npz]
 
-It takes about an hour of CPU time; start it once for each core. A linear head's epoch is cheaper, so where the heads
+It takes about 80 minutes of CPU time; start it once for each core. A linear head's epoch is cheaper, so where the heads
 are compared at equal time it gets more epochs. The published recipe sees two views of each image, so it gets half.
 """
 
@@ -22,6 +22,7 @@ ARMS = [  # task, size, recipe, head, epochs
     ("CIFAR-100", "small", "tuned", "geolip", 5),
     ("CIFAR-100", "small", "tuned", "linear", 6),
     ("Fashion-MNIST", "medium", "tuned", "geolip", 8),
+    ("Fashion-MNIST", "medium", "tuned", "geolip", 16),  # a quarter of an hour, so it gets one seed
     ("Fashion-MNIST", "small", "tuned", "geolip", 5),
     ("Fashion-MNIST", "small", "tuned", "linear", 6),
     ("Bundled sample", "small", "tuned", "geolip", 12),
@@ -51,7 +52,7 @@ def main() -> None:
     trials = {}
     for task, size, recipe, head, epochs in ARMS:
         source = sources[task] | ({"flip": True} if size == "medium" else {})
-        for seed in SEEDS:
+        for seed in SEEDS[: 1 if epochs == 16 else None]:
             settings = {"size": size, "recipe": recipe, "head": head, "epochs": epochs, "seed": seed}
             trials[" ".join(map(str, [task, *settings.values()]))] = partial(trial, task, source, **settings)
     record("accuracy", command("accuracy", args), rows=run_trials(args.cache, trials))

@@ -31,7 +31,9 @@ def trial(data: dict[str, Any], size: str, recipe: str, seed: int) -> dict[str, 
     while trainer.step < trainer.total_steps and not (curve and curve[-1][1] >= TARGET):
         for _ in range(min(max(round(0.15 * trainer.step), 5), trainer.total_steps - trainer.step)):
             trainer.advance()
-        if trainer.step * plan.recipe.batch_size >= 4000:  # scoring costs more than these first steps do
+        if (
+            trainer.step * plan.recipe.batch_for(len(plan.data.train.y)) >= 4000
+        ):  # scoring costs more than these first steps do
             curve.append((trainer.step, trainer.end_epoch(plan.data.val)["accuracy"]))
     steps = trainer.step if curve[-1][1] >= TARGET else None
     return {"size": size, "recipe": recipe, "seed": seed, "steps": steps, "curve": curve}

@@ -198,7 +198,7 @@ def _decide(m: Measures) -> tuple[str, str]:
         if m.knn_queries or m.mean_angle < 30 or (m.cv[5] or 0) <= 1.3 * cv_uniform(max(rank, 4)):
             return "doubtful", f"{apart}, but vary along only {uses}, which may be a partial collapse"
         return "healthy", f"{apart} and form clumps along {uses}, as a classifier's embedding does"
-    ending = f"; {knn}" if informative else knn and f"; but {knn}, so neighbours say little about these labels"
+    ending = f"; {knn}" if informative else knn and f"; but {knn}, which is too small a lead to trust on this many rows"
     return "healthy", f"{apart} and vary along {uses}{ending}"
 
 # %% ../nbs/60_diagnosis.ipynb #c16

@@ -28,7 +28,7 @@ class Recipe:
     "How to train. The defaults follow the published method."
 
     views: int = 2  # Augmented copies of each image in a batch
-    batch_size: int = 64  # Images per step, over all devices
+    batch_size: int | None = 64  # Images per step, over all devices; `None` is 128, or 64 below 8,192 samples
     lr: float = 3e-4  # Peak learning rate
     head_lr: float = 1.0  # The GeoLIP head's share of it
     fine_tune_lr: float = 0.1  # A borrowed backbone's share of it
@@ -50,7 +50,7 @@ class Recipe:
 
     def __post_init__(self) -> None:
         check_choice("views", self.views, (1, 2))
-        check_count("batch_size", self.batch_size, least=2)
+        check_count("batch_size", self.batch_for(0), least=2)
         for name in ("push_every", "push_buffer"):
             check_count(name, getattr(self, name))
         for name in ("lr", "head_lr", "fine_tune_lr", "linear_lr", "clip"):
@@ -65,8 +65,14 @@ class Recipe:
         check_range("weight_decay", self.weight_decay, 0)
         for name in self.loss:
             check_choice("a loss option", name, _LOSS_OPTIONS)
+        if all(self.loss.get(name) == 0 for name in _LOSS_OPTIONS if name.startswith("w_")):
+            raise ValueError("every loss weight is 0, so there is nothing to learn")
         for name in self.core:
             check_choice("a core option", name, _CORE_OPTIONS)
+
+    def batch_for(self, n_rows: int) -> int:
+        "The batch size for data of this many samples."
+        return (128 if n_rows >= 8192 else 64) if self.batch_size is None else self.batch_size
 
     def lr_share(self, step: int, total_steps: int) -> float:
         "The share of the peak learning rate at `step`: a straight line up, then half a cosine down."
@@ -80,7 +86,7 @@ _OFF = dict.fromkeys(["w_nce_emb", "w_nce_pw", "w_assign", "w_assign_nce", "w_nc
 
 RECIPES = {
     "tuned": Recipe(
-        views=1, batch_size=128, lr=3e-3, head_lr=0.2, shift=0.04, feature_drop=0.5, push_buffer=2048,
+        views=1, batch_size=None, lr=3e-3, head_lr=0.2, shift=0.04, feature_drop=0.5, push_buffer=2048,
         loss={**_OFF, "w_bridge": 0.05, "w_attract": 0.0125, "label_smoothing": 0.1}, core={"shortcut": True},
         quick_encoder=True, muon_lr=30.0, linear_lr=8.0, shortcut_lr=4.0, cpu_bf16=True,
     ),
@@ -104,7 +110,7 @@ class Settings:
     gate: str = "cold"  # The relays' gate: `cold`, or `tether` for a TetherGate
     fine_tune: bool = False  # Train a borrowed backbone too
     epochs: int | None = None  # By default, chosen from the size of the data
-    batch_size: int | None = None  # By default the recipe's, or 64 for fewer than 8,192 samples
+    batch_size: int | None = None  # By default, the recipe's
     lr: float | None = None  # By default, the recipe's
     image_size: int | None = None  # By default, the data's or the backbone's
     flip: bool | None = None  # Mirror images at random. By default, only in `cifar10` and `cifar100`
@@ -127,12 +133,10 @@ class Settings:
         if self.lr is not None:
             check_range("lr", self.lr, 0, ends="()")
 
-    def chosen_recipe(self, n_rows: int | None = None) -> Recipe:
-        "The recipe, with this run's batch size and learning rate. Little data gets more steps, of at most 64 rows."
+    def chosen_recipe(self, n_rows: int = 0) -> Recipe:
+        "The recipe, with the batch size and learning rate of this run on `n_rows` samples."
         recipe = RECIPES[self.recipe] if isinstance(self.recipe, str) else self.recipe
-        if isinstance(self.recipe, str) and n_rows is not None and n_rows < 8192:
-            recipe = replace(recipe, batch_size=min(recipe.batch_size, 64))
-        return replace(recipe, batch_size=self.batch_size or recipe.batch_size, lr=self.lr or recipe.lr)
+        return replace(recipe, batch_size=self.batch_size or recipe.batch_for(n_rows), lr=self.lr or recipe.lr)
 
 
 def default_epochs(n_rows: int) -> int:

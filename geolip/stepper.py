@@ -89,7 +89,8 @@ class _Parts:
         self.learner = _Learner(model.to(device), frozen, bf16).train()
         self.optimizer, self.muon = _make_optimizers(self.learner, recipe, borrowed)
         self.parameters = [p for group in self.optimizer.param_groups for p in group["params"]] + self.muon.weights
-        self.running = [b for b in self.learner.backbone.buffers() if b.numel()]  # such as BatchNorm's statistics
+        # Buffers that a forward pass could write to, such as BatchNorm's statistics. An expanded one cannot be written.
+        self.running = [b for b in self.learner.backbone.buffers() if b.numel() and 0 not in b.stride()]
         self.loss_options = {"label_smoothing": recipe.loss.get("label_smoothing", 0.0)}
         self.pushing = nn.ModuleDict()
         if isinstance(model.head, InternalConstellationCore):

@@ -81,7 +81,7 @@ class _Walker:
         self.model, self.train, self.recipe = model, train, recipe
         self.seed, self.flip, self.frozen = seed, flip, frozen
         self.ranks = ranks or Ranks(model.device)
-        self.steps_per_epoch = math.ceil(len(train.y) / recipe.batch_size)
+        self.steps_per_epoch = math.ceil(len(train.y) / recipe.batch_for(len(train.y)))
         self.total_steps = epochs * self.steps_per_epoch
         self.stepper = Stepper(model, recipe, self.total_steps, self.ranks, frozen, compile)
         self.step, self.tally = 0, _Tally()
@@ -120,7 +120,7 @@ class Trainer(_Walker):
 
     def _refresh_batch_norm(self) -> None:
         "Running averages lag behind weights that are still moving, so measure them afresh on some training samples."
-        rows = self._order[1][: math.ceil(1024 / self.recipe.batch_size)]
+        rows = self._order[1][: math.ceil(1024 / self.recipe.batch_for(len(self.train.y)))]
         samples = (torch.as_tensor(self.train.x[some], device=self.ranks.device) for some in rows if len(some) > 1)
         update_bn(map(self.model.prepare, samples), self.stepper.learner.backbone)
 

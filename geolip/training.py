@@ -191,6 +191,11 @@ def _train(
     except FloatingPointError as error:
         kept = f"{folder} keeps the last good state; in a new folder, " if folder else ""
         raise FloatingPointError(f"training diverged at step {trainer.step}: {error}; {kept}try a lower lr") from None
+    except RuntimeError as error:
+        if not (compile and isinstance(error, torch._dynamo.exc.TorchDynamoException)):
+            raise
+        way_out = "continue with --resume and without --compile" if folder else "leave compile out"
+        raise ValueError(f"cannot compile ({str(error).strip().splitlines()[0]}): {way_out}") from error
     ranks.collect(None)
 
 

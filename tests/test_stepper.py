@@ -110,3 +110,22 @@ def test_a_step_does_not_wait_for_the_gpu(stripes, settings):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert trainer.tally.read().sums["taken"] == 2
+
+
+def test_a_backbone_with_an_expanded_buffer_can_be_fine_tuned(stripes):
+    backbone = torch.nn.Conv2d(1, 4, 3)
+    backbone.register_buffer("positions", torch.arange(4.0).expand(3, 4))
+    run = geolip.fit(stripes, backbone=backbone, fine_tune=True, epochs=1, device="cpu", progress=False)
+    assert not torch.equal(run.model.backbone.weight, backbone.weight)
+
+
+def test_a_failure_to_compile_is_one_line_and_the_run_resumes(stripes, tmp_path, monkeypatch):
+    def broken(graph, inputs):
+        raise OSError("no C++ compiler")
+
+    torch.compiler.reset()
+    compile, options = torch.compile, {"epochs": 1, "head": "linear", "device": "cpu", "progress": False}
+    monkeypatch.setattr(torch, "compile", lambda f, **given: compile(f, **given, backend=broken))
+    with pytest.raises(ValueError, match=r"^cannot compile .*without --compile$"):
+        geolip.fit(stripes, tmp_path, compile=True, **options)
+    assert len(geolip.fit(stripes, tmp_path, resume=True, **options).history) == 1
