@@ -34,6 +34,12 @@ COMMANDS = [
     "train photos --out borrowed --backbone resnet18.a1_in1k",
     "train photos --out scratch",
 ]
+PROGRAMS = [
+    "import torch",
+    "import geolip",
+    "import geolip; geolip.GeoLIPImageEncoder(n_anchors=2048)",
+    'import geolip; geolip.load("sample")',
+]
 
 
 def write_images(cifar: Data) -> None:
@@ -45,6 +51,12 @@ def write_images(cifar: Data) -> None:
     Path("many").mkdir()
     for k, pixels in enumerate(geolip.load_data().train.x):
         Image.fromarray(pixels[..., 0]).save(f"many/{k}.png")
+
+
+def time_python(code: str) -> dict:
+    start = time.perf_counter()
+    subprocess.run([sys.executable, "-c", code], check=True)
+    return {"command": f"python -c '{code}'", "seconds": round(time.perf_counter() - start, 2)}
 
 
 def time_command(words: list[str]) -> dict:
@@ -66,6 +78,7 @@ def main() -> None:
     with TemporaryDirectory() as folder, chdir(folder):
         write_images(cifar)
         rows = [time_command(command.split()) for command in COMMANDS]
+        rows += [time_python(code) for code in PROGRAMS]
     record("commands", "python benchmarks/commands.py" + " --cifar100 FILE.npz" * bool(copy), rows=rows)
 
 

@@ -6,7 +6,6 @@
 other training arms are `Trainer.advance`, so they include the batch's augmentation. Compiling takes some minutes.
 """
 
-import copy
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -17,7 +16,6 @@ import torch
 from parts import median_ms
 from record import record
 from torch import nn
-from torch.nn.utils import fuse_conv_bn_eval
 
 import geolip
 from geolip.evaluation import infer
@@ -46,17 +44,13 @@ def plain_step(classes: int, channels: int, side: int) -> Callable[[], None]:
 
 
 def inference(colour: Any) -> Arms:
-    "128 images."
+    "512 images, in batches of about 128."
     plain, model = geolip.GeoLIPImageEncoder().eval(), trainer(colour, "published", "base").model.eval()
-    folded, samples, images = copy.deepcopy(model), colour[0][:128], torch.randn(128, 3, 32, 32)
-    blocks = folded.get_submodule("backbone.blocks")
-    assert isinstance(blocks, nn.Sequential)
-    for k in [k for k, layer in enumerate(blocks) if isinstance(layer, nn.BatchNorm2d)]:
-        blocks[k - 1], blocks[k] = fuse_conv_bn_eval(blocks[k - 1], blocks[k]), nn.Identity()
+    samples, images = colour[0][:512], torch.randn(4, 128, 3, 32, 32)
     return {
-        "plain": torch.no_grad()(lambda: plain(images)),
+        "plain": torch.no_grad()(lambda: [plain(batch)["logits"] for batch in images]),
+        "geolip, BatchNorm not folded": lambda: infer(model, samples, model),
         "geolip": lambda: infer(model, samples),
-        "geolip, BatchNorm folded": lambda: infer(folded, samples),
     }
 
 

@@ -87,7 +87,7 @@ def _add_training_options(add: Any) -> None:
     add("--batch-size", type=int, metavar="N", help="over all devices; default: 64 or 128")
     add("--lr", type=float, help="peak learning rate; default: the recipe's")
     add("--image-size", type=int, metavar="N", help="default: the data's or the backbone's")
-    add("--compile", action="store_true", help="use torch.compile: a slow start, then faster steps")
+    add("--compile", action="store_true", help="use torch.compile; meant for long runs on a GPU")
     add("--flip", action=argparse.BooleanOptionalAction, help="mirror images; default: only in the CIFAR sets")
 
 

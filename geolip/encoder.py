@@ -6,11 +6,14 @@
 __all__ = ['ConvEncoder', 'param_count', 'model_summary', 'GeoLIPImageEncoder']
 
 # %% ../nbs/18_encoder.ipynb #c02
+import copy
 from collections.abc import Sequence
-from typing import Any
+from itertools import pairwise
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import fuse_conv_bn_eval
 
 from .core import InternalConstellationCore, join_views
 from .objective import CoreOutput
@@ -44,7 +47,16 @@ class ConvEncoder(nn.Module):
             raise ValueError(f"expected images of shape (batch, {self.in_channels}, H, W); got {tuple(images.shape)}")
         return self.project(self.blocks(images).mean((2, 3)))
 
-# %% ../nbs/18_encoder.ipynb #c07
+    def folded(self) -> Self:
+        "A copy for inference, with each BatchNorm's scale and shift folded into the convolution before it."
+        twin = copy.deepcopy(self).eval()
+        layers = list(twin.blocks)
+        for k, (conv, norm) in enumerate(pairwise(layers)):
+            if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
+                twin.blocks[k], twin.blocks[k + 1] = fuse_conv_bn_eval(conv, norm), nn.Identity()
+        return twin
+
+# %% ../nbs/18_encoder.ipynb #c09
 def param_count(
     module: nn.Module,
     name: str = "",  # If given, the counts are also printed under this name
@@ -65,7 +77,7 @@ def model_summary(model: nn.Module, depth: int = 2) -> str:
     lines = [f"{name:<24}{total:>12,}{trainable:>12,}" for name, total, trainable in rows if total]
     return "\n".join([f"{'':<24}{'parameters':>12}{'trainable':>12}", *lines])
 
-# %% ../nbs/18_encoder.ipynb #c10
+# %% ../nbs/18_encoder.ipynb #c12
 class GeoLIPImageEncoder(nn.Module):
     "A backbone followed by the GeoLIP head. The defaults are the published model."
 

@@ -8,6 +8,7 @@ __all__ = ['batches', 'infer', 'score', 'score_classes']
 # %% ../nbs/31_evaluation.ipynb #c02
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from .classifier import Classifier
 from .core import InternalConstellationCore
+from .encoder import ConvEncoder
 from .geometry import cv_metric, effective_rank, mean_pairwise_angle
 from .neighbours import knn_accuracy
 from .sphere import angle, normalize
@@ -28,6 +30,10 @@ def batches(samples: Any, device: torch.device, rows: range | None = None) -> It
         yield torch.tensor(samples[start : min(start + size, rows.stop)], device=device)
 
 
+def _through(model: Classifier, backbone: ConvEncoder, samples: Tensor) -> dict[str, Tensor]:
+    return model.classify(backbone(model.prepare(samples)))
+
+
 @torch.no_grad()
 def infer(
     model: Classifier,
@@ -37,6 +43,8 @@ def infer(
 ) -> dict[str, Tensor]:
     "`logits` and `embedding`, and for a GeoLIP head the nearest `anchor` and the `angle` to it, all on the CPU."
     model.eval()
+    if forward is None and isinstance(model.backbone, ConvEncoder) and len(rows or samples) >= 256:
+        forward = partial(_through, model, model.backbone.folded())
     parts = []
     for batch in batches(samples, model.device, rows):
         output = (forward or model)(batch)

@@ -232,7 +232,7 @@ def fit(
     data_root: str | Path | None = None,  # Where named data sets are kept
     preprocessing: Preprocessing | None = None,  # For a backbone of your own that needs a particular one
     device: str | torch.device | None = None,  # CUDA where there is one
-    compile: bool = False,  # Use `torch.compile`: a slow start, then faster steps. It needs a C++ compiler
+    compile: bool = False,  # Use `torch.compile`, which needs a C++ compiler. Meant for long runs on a GPU
     progress: bool = True,  # Show a bar, and a line per epoch
     on_epoch: Callable[[Run], object] | None = None,  # Called with the run after each epoch
     **settings: Any,  # `epochs`, `seed`, `size`, `recipe`, `head`, `gate`, `fine_tune`, and the rest of `Settings`

@@ -33,7 +33,7 @@ def main() -> None:
     sphere.add_patch(plt.Circle((0, 0), 1, facecolor="#F7F7F7", edgecolor=FAINT))
     sphere.scatter(*on_page(anchors), marker="*", s=45, color=INK, label="learned anchors", zorder=3)
     for k, (rows, colour) in enumerate(zip(members, PALETTE, strict=False)):
-        row = rows[0]
+        row = rows[(emb[rows] @ emb[rows].mean(0)).argmax()]  # the most typical
         sphere.scatter(*on_page(emb[rows]), s=7, color=colour, alpha=0.45, linewidths=0)
         sphere.scatter(*on_page(emb[row, None]), s=110, color=colour, edgecolor="white", linewidths=2, zorder=4)
         picture, bars = axes[f"image {k}"], axes[f"bars {k}"]

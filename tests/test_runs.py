@@ -78,3 +78,13 @@ def test_embeddings_are_unit_rows_in_input_order(stripes_run, stripes):
     emb = run.embed(stripes[0])
     torch.testing.assert_close(emb.norm(dim=1), torch.ones(60))
     torch.testing.assert_close(run.embed(stripes[0][7]), emb[7:8], atol=1e-5, rtol=0)
+
+
+def test_many_samples_get_the_answers_of_few_although_batch_norm_is_folded(stripes):
+    run = geolip.fit(stripes, recipe="published", epochs=2, batch_size=8, device="cpu", progress=False)
+    many, calls = np.tile(stripes[0], (5, 1, 1))[:256], []
+    run.model.backbone.blocks[1].register_forward_hook(lambda *_: calls.append(1))
+    folded = run.embed(many)
+    assert not calls
+    torch.testing.assert_close(folded[:60], run.embed(stripes[0]), atol=1e-5, rtol=0)
+    assert calls
