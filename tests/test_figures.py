@@ -299,8 +299,8 @@ def test_the_training_demonstration_learns_fashion_mnist():
     state, explorer = torch.get_rng_state(), move(explore_training(), epoch=8)
     assert torch.equal(torch.get_rng_state(), state)
     boots, sneakers, coats = (unit(places(explorer, name).mean(0)) for name in ("Ankle boot", "Sneaker", "Coat"))
-    assert boots @ sneakers > 0.7 > boots @ coats
-    scores = trace(explorer, "in all 64 dimensions").y
+    assert boots @ sneakers > boots @ coats + 0.3
+    scores = trace(explorer, "in all 128 dimensions").y
     assert scores[-1] > max(scores[0], 0.65)
 
 

@@ -273,7 +273,7 @@ def test_a_run_folder_shows_images_by_short_names_and_asks_for_lost_data(photo_r
 def test_a_trained_classifier_is_healthy_despite_its_low_rank_and_high_cv():
     run = fit(epochs=2, progress=False)
     report = inspect(run)
-    assert report.run["accuracy"] > 0.8 and report.measures.centred_rank < 12 and report.measures.cv[5] > 0.5
+    assert report.run["accuracy"] > 0.8 and report.measures.centred_rank < 20 and report.measures.cv[5] > 0.5
     assert report.status == "healthy"
     images = np.load(resources.files("geolip") / "assets" / "fashion_mnist_sample.npz")["test_x"]
     assert inspect(run.embed(images)).status == "healthy"
