@@ -40,3 +40,14 @@ def test_version_2_opens_and_resumes(tmp_path):
     np.testing.assert_allclose(logits.detach(), expected, atol=1e-4)
     resumed = geolip.fit(data, folder, resume=True, progress=False)
     assert resumed.history[:3] == run.history and resumed.history[3]["loss"] < run.history[0]["loss"]
+
+
+def test_an_interrupted_published_run_ends_where_its_own_release_ended_it(tmp_path):
+    expected = np.load(FIXTURES.with_name("format_2") / "expected_published.npz")
+    folder = shutil.copytree(FIXTURES.with_name("format_2") / "unfinished_published", tmp_path / "run")
+    samples = torch.tensor(expected["x"][..., None])
+    logits = geolip.load(folder, device="cpu").model(samples)["logits"]
+    np.testing.assert_allclose(logits.detach(), expected["logits"], atol=1e-4)
+    run = geolip.fit((expected["x"], expected["y"]), folder, resume=True, progress=False, device="cpu")
+    np.testing.assert_allclose([epoch["loss"] for epoch in run.history], expected["resumed_losses"], rtol=1e-3)
+    np.testing.assert_allclose(run.model(samples)["logits"].detach(), expected["resumed_logits"], atol=1e-3)
