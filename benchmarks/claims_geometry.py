@@ -20,8 +20,8 @@ from torch import Tensor
 
 import geolip
 from geolip import InternalConstellationCore
-from geolip.evaluation import batches
 from geolip.sphere import angle, normalize
+from geolip.train.evaluation import batches
 
 SEEDS = (0, 1, 2)
 WIDTH = (0.70846 - 0.29154) / 12

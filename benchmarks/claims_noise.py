@@ -15,7 +15,7 @@ from record import record
 from torch import Tensor, nn
 
 import geolip
-from geolip.rules import Linear, param_groups
+from geolip.layer import param_groups
 from geolip.sphere import normalize
 
 SEEDS, DIMS = (0, 1, 2), (16, 32, 64, 128, 256, 512)
@@ -28,7 +28,7 @@ def trial(objective: str, labels: int, dim: int, seed: int, w_cv: float = 0.0, t
     "Train an MLP on fixed Gaussian rows, and measure their embeddings before and after."
     torch.manual_seed(seed)
     x, y = torch.randn(ROWS, WIDTH), torch.randint(labels, (ROWS,))
-    encoder = nn.Sequential(Linear(WIDTH, WIDTH), nn.GELU(), Linear(WIDTH, dim))
+    encoder = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.GELU(), nn.Linear(WIDTH, dim))
     core = geolip.InternalConstellationCore(labels, dim, 128, d_comp=16) if objective == "published" else None
     head = nn.Linear(dim, labels)
     model = nn.ModuleList([encoder, core or head])

@@ -24,9 +24,9 @@ from torch import Tensor
 
 import geolip
 from geolip import Constellation, InternalConstellationCore, RelayLayer
+from geolip.layer import undecayed_parameters
 from geolip.objective import CoreOutput
-from geolip.recipes import RECIPES
-from geolip.rules import undecayed_parameters
+from geolip.train.recipes import RECIPES
 
 EPOCHS, IMAGE_SIZE, RATES = 5, 14, (3e-4, 1e-3, 3e-3, 1e-2)
 N_ANCHORS = 88  # More than the 64 dimensions, as in the published model; otherwise repulsion has nothing to do

@@ -19,8 +19,8 @@ from PIL import Image
 from record import record
 
 import geolip
-from geolip.backbones import timm_backbone
-from geolip.data import Data
+from geolip.data.sources import Data
+from geolip.train.backbones import timm_backbone
 
 COMMANDS = [
     "--help",

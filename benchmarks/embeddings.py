@@ -20,7 +20,7 @@ from sklearn.preprocessing import StandardScaler
 from transformers import AutoModel
 
 import geolip
-from geolip.preprocessing import Normalize
+from geolip.data.preprocessing import Normalize
 
 Task = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
 

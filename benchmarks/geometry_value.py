@@ -23,8 +23,8 @@ from torch import Tensor
 from trials import SEEDS, arguments, command, run_trials
 
 import geolip
-from geolip.evaluation import infer
 from geolip.objective import LOSS_DOMAINS
+from geolip.train.evaluation import infer
 
 EPOCHS, TUNED = 3, geolip.RECIPES["tuned"]
 SAMPLE = geolip.load_data()

@@ -40,7 +40,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 import geolip
-from geolip.augment import augment
+from geolip.data.augment import augment
 from geolip.losses import nce_from_logits
 
 LIBRARIES = "lightly", "pytorch-metric-learning", "scikit-learn", "torchvision"

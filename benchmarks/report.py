@@ -20,7 +20,7 @@ from record import record
 ROWS, DIM, CLASSES = 100_000, 384, 100
 PROGRAM = """
 import json, sys
-from geolip.report import inspect
+from geolip.report.page import inspect
 report = inspect(sys.argv[1])
 report.save(sys.argv[2])
 print(json.dumps({"verdict": report.verdict, "knn_queries": report.measures.knn_queries}))

@@ -16,8 +16,8 @@ from record import record
 from trials import SEEDS, arguments, command, run_trials
 
 import geolip
-from geolip.plans import new_plan
-from geolip.trainer import Trainer
+from geolip.train.plans import new_plan
+from geolip.train.trainer import Trainer
 
 TARGET = 0.85
 ARMS = [("small", "tuned"), ("small", "published"), ("base", "published")]

@@ -18,9 +18,9 @@ from record import record
 from torch import nn
 
 import geolip
-from geolip.evaluation import infer
-from geolip.plans import new_plan
-from geolip.trainer import Trainer
+from geolip.train.evaluation import infer
+from geolip.train.plans import new_plan
+from geolip.train.trainer import Trainer
 
 Arms = dict[str, Callable[[], object]]
 

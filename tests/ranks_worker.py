@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 import geolip
-from geolip import training
-from geolip.ranks import Ranks
-from geolip.trainer import Stepper
+from geolip.train import fit as training
+from geolip.train.ranks import Ranks
+from geolip.train.trainer import Stepper
 
 folder, data = Path(sys.argv[1]), sys.argv[2]
 ranks, found = Ranks.join("cpu"), {}

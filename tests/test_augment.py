@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from geolip.augment import augment
+from geolip.data.augment import augment
 
 
 @pytest.mark.parametrize("channels", [1, 3])

@@ -16,10 +16,10 @@ from hypothesis import strategies as st
 from PIL import Image
 from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset
 
-from geolip.data import Split, load_data, load_labelled, sample_hashes, stratified_split
-from geolip.folders import LazyArray, lazy_rows
-from geolip.inputs import read_inputs
-from geolip.preprocessing import Normalize, Preprocessing
+from geolip.data.folders import LazyArray, lazy_rows
+from geolip.data.inputs import read_inputs
+from geolip.data.preprocessing import Normalize, Preprocessing
+from geolip.data.sources import Split, load_data, load_labelled, sample_hashes, stratified_split
 
 RNG = np.random.default_rng(0)
 X, ROWS, Y = RNG.integers(0, 256, (30, 10, 12, 3), np.uint8), RNG.normal(size=(30, 5)), np.arange(30) % 3

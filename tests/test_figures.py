@@ -18,7 +18,7 @@ from geolip.constellation import Constellation
 from geolip.core import InternalConstellationCore
 from geolip.push import AnchorPush
 from geolip.relay import RelayLayer
-from geolip.training import fit
+from geolip.train.fit import fit
 from geolip.viz.anchor_figures import explore_constellation, explore_patchwork, explore_repulsion, explore_starts
 from geolip.viz.globe import Projection, cell_borders, plot_sphere
 from geolip.viz.layer_figures import explore_depth, explore_magnitude, explore_phases

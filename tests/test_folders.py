@@ -10,11 +10,11 @@ import pytest
 from PIL import Image
 from torch.utils.data import ConcatDataset, Subset
 
-from geolip import folders
-from geolip.data import load_data, load_labelled
-from geolip.folders import LazyArray, store_array
-from geolip.inputs import read_inputs
-from geolip.preprocessing import Preprocessing
+from geolip.data import folders
+from geolip.data.folders import LazyArray, store_array
+from geolip.data.inputs import read_inputs
+from geolip.data.preprocessing import Preprocessing
+from geolip.data.sources import load_data, load_labelled
 
 COLOURS = {"ant": (200, 0, 0), "bee": (0, 200, 0), "cat": (0, 0, 200)}
 RUN_CONFIG = '{"format_version": 1, "preprocessing": {}}'

@@ -3,7 +3,6 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from geolip.geometry import cayley_menger_vol2, random_simplices
 from geolip.losses import (
     assign_bce_loss,
     assign_nce_loss,
@@ -18,6 +17,7 @@ from geolip.losses import (
     nce_loss,
     spread_loss,
 )
+from geolip.measures import cayley_menger_vol2, random_simplices
 
 LABELS = torch.tensor([0, 1, 0, 2, 1, 0, 5])
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from PIL import Image, ImageFile
 
-from geolip.preprocessing import Normalize, Preprocessing
+from geolip.data.preprocessing import Normalize, Preprocessing
 
 RGB, GREY = Preprocessing((16, 16, 3)), Preprocessing((16, 16, 1))
 

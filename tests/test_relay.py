@@ -8,8 +8,8 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+from geolip.layer import undecayed_parameters
 from geolip.relay import ConstellationRelay, RelayLayer
-from geolip.rules import undecayed_parameters
 from geolip.tethergate import TetherGate, tethergate_step
 
 RELAYS = [RelayLayer, partial(ConstellationRelay, n_anchors=6, n_comp=4, d_comp=8)]

@@ -13,9 +13,9 @@ from PIL import Image
 from sklearn.decomposition import PCA
 from sklearn.metrics import confusion_matrix
 
-from geolip.diagnosis import judge, measure_embedding
-from geolip.report import Report, inspect
-from geolip.training import fit
+from geolip.report.diagnosis import judge, measure_embedding
+from geolip.report.page import Report, inspect
+from geolip.train.fit import fit
 
 NAMES = ["<img src=x onerror=window.ran=1>", "</script><b>b", "$x$ %{y} &amp;", "猫 ねこ", "قطة \"'{{7*7}}"]
 Y = np.arange(600) % 10

@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 from torch import nn
 
 import geolip
-from geolip.recipes import RECIPES
-from geolip.trainer import Trainer
+from geolip.train.recipes import RECIPES
+from geolip.train.trainer import Trainer
 
 BUSY = replace(RECIPES["tuned"], push_every=2, push_buffer=40, shift=0.2)
 OPTIONS = {

@@ -6,9 +6,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import geolip
-from geolip.muon import Muon, orthogonalize
-from geolip.plans import new_plan
-from geolip.trainer import Trainer
+from geolip.train.muon import Muon, orthogonalize
+from geolip.train.plans import new_plan
+from geolip.train.trainer import Trainer
 
 NEEDS_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 KINDS = [{}, {"recipe": "published"}, {"head": "linear"}, {"gate": "tether"}]

@@ -9,8 +9,8 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import geolip
-from geolip.recipes import RECIPES
-from geolip.trainer import Stepper
+from geolip.train.recipes import RECIPES
+from geolip.train.trainer import Stepper
 
 QUICK = {"progress": False, "device": "cpu"}
 
