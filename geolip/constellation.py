@@ -5,16 +5,16 @@
 # %% auto #0
 __all__ = ['Constellation']
 
-# %% ../nbs/tutorial/04_constellation.ipynb #c02
+# %% ../nbs/tutorial/04_constellation.ipynb #12fd1a44
 import torch
 from torch import Tensor, nn
 
-from .anchors import init_anchors
-from .checks import check_count, check_range
+from .anchors import ANCHOR_INITS, init_anchors
+from .checks import check_choice, check_count, check_range
 from .layer import Layer
-from .sphere import cosines, inverse_length, normalize
+from .sphere import cosines, normalize
 
-# %% ../nbs/tutorial/04_constellation.ipynb #c06
+# %% ../nbs/tutorial/04_constellation.ipynb #aa75dda6
 class Constellation(Layer):
     "Learned anchors on the unit sphere, and distances to them."
 
@@ -25,31 +25,54 @@ class Constellation(Layer):
         n_anchors: int,
         dim: int,  # Width of the embeddings
         anchor_drop: float = 0.15,  # Chance that an anchor is hidden in a training step
-        anchor_init: str = "repulsion",  # `repulsion`, `orthogonal` or `xavier`
+        anchor_init: str | None = "repulsion",  # Or `orthogonal`, `xavier`; None leaves zeros
     ) -> None:
         super().__init__()
         check_count("n_anchors", n_anchors)
         check_count("dim", dim, least=2)
         check_range("anchor_drop", anchor_drop, 0, 1, "[)")
-        self.n_anchors, self.dim, self.anchor_drop = n_anchors, dim, anchor_drop
-        self.anchors = nn.Parameter(init_anchors(anchor_init, n_anchors, dim))
+        check_choice("anchor_init", anchor_init, [*ANCHOR_INITS, None])
+        self.n_anchors, self.dim = n_anchors, dim
+        self.anchor_drop, self.anchor_init = anchor_drop, anchor_init
+        self.anchors = nn.Parameter(torch.empty(n_anchors, dim, dtype=torch.float32))
+        self.reset_parameters()
 
-    def visible_anchors(self) -> Tensor:
-        "The anchors at unit length, `(A, D)`. In training mode the hidden ones are zero; each call draws anew."
-        anchors = normalize(self.anchors)  # an optimiser step leaves them a little off the sphere
-        if self.training and self.anchor_drop:
-            anchors = anchors * (torch.rand(self.n_anchors, 1, device=anchors.device) >= self.anchor_drop)
-        return anchors
-
-    def triangulate(self, emb: Tensor) -> tuple[Tensor, Tensor]:
-        "For `(..., D)` embeddings, the distances `1 - cos` as `(..., A)`, and the nearest anchor's index as `(...)`."
+    def forward(
+        self,
+        emb: Tensor,  # `(..., D)`, of any length
+        mask: Tensor | None = None,  # From `draw_mask`, so that two calls hide the same anchors
+        *,
+        detach_anchors: bool = False,  # Let gradients reach `emb`, but not the anchors
+    ) -> tuple[Tensor, Tensor]:  # Distances `(..., A)`, and the nearest anchor's index `(...)`
         if emb.shape[-1] != self.dim:
-            raise ValueError(f"expected embeddings of width {self.dim}; got shape {tuple(emb.shape)}")
-        cos = cosines(emb, self.visible_anchors()) * inverse_length(emb)  # spares a normalised copy of `emb`
+            raise ValueError(f"expected embeddings of width {self.dim}; got {tuple(emb.shape)}")
+        anchors = self.visible_anchors(mask)
+        cos = cosines(normalize(emb), anchors.detach() if detach_anchors else anchors)
         return 1 - cos, cos.max(-1).indices
 
-    def forward(self, emb: Tensor) -> tuple[Tensor, Tensor]:
-        return self.triangulate(emb)
+    def triangulate(self, emb: Tensor) -> tuple[Tensor, Tensor]:
+        "The distances `1 - cos` and the nearest anchor: the same as calling the module."
+        return self(emb)
+
+    def draw_mask(self) -> Tensor | None:
+        "One draw of anchor dropout: `(A,)`, True on visible anchors. None if dropout is off."
+        if not (self.training and self.anchor_drop):
+            return None
+        return torch.rand(self.n_anchors, device=self.anchors.device) >= self.anchor_drop
+
+    def visible_anchors(self, mask: Tensor | None = None) -> Tensor:
+        "The anchors at unit length, with the hidden ones zero. Without `mask`, it draws one."
+        mask = self.draw_mask() if mask is None else mask
+        anchors = normalize(self.anchors)  # an optimiser step leaves them a little off the sphere
+        return anchors if mask is None else anchors * mask[:, None]
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        "Draw the anchors afresh."
+        if self.anchor_init is None or self.anchors.is_meta:
+            self.anchors.zero_()
+        else:
+            self.anchors.copy_(init_anchors(self.anchor_init, self.n_anchors, self.dim))
 
     def extra_repr(self) -> str:
         return f"n_anchors={self.n_anchors}, dim={self.dim}, anchor_drop={self.anchor_drop}"
