@@ -1,6 +1,7 @@
 from .activations import SquaredReLU as SquaredReLU
 from .activations import StarReLU as StarReLU
 from .activations import make_activation as make_activation
+from .anchor_head import AnchorHead as AnchorHead
 from .anchors import init_anchors_orthogonal as init_anchors_orthogonal
 from .anchors import init_anchors_repulsion as init_anchors_repulsion
 from .anchors import init_anchors_xavier as init_anchors_xavier
