@@ -42,5 +42,5 @@ $(VENV)/.runtime: settings.ini setup.py
 	@touch $@
 
 $(VENV)/.dev: $(VENV)/.runtime
-	$(BIN)/pip install -q -e '.[dev,adapters,timm,onnx]'
+	$(BIN)/pip install -q -e '.[dev,adapters,onnx]'
 	@touch $@

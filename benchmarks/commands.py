@@ -3,7 +3,7 @@
     python benchmarks/commands.py [--cifar100 FILE.npz]
 
 The photos are the first ten classes of CIFAR-100, enlarged to 640 x 480 JPEGs: 40 a class to train on, and 20 a class
-from the test set. It needs the `timm` and `onnx` extras. Each command runs once.
+from the test set. It needs the `onnx` extra. Each command runs once.
 """
 
 import argparse
@@ -20,7 +20,7 @@ from record import record
 
 import geolip
 from geolip.data.sources import Data
-from geolip.train.backbones import timm_backbone
+from geolip.train.backbones import make_backbone
 
 COMMANDS = [
     "--help",
@@ -74,7 +74,7 @@ def main() -> None:
     parser.add_argument("--cifar100", help="an .npz copy, in place of the download")
     copy = parser.parse_args().cifar100
     cifar = geolip.load_data(copy or "cifar100")
-    timm_backbone("resnet18.a1_in1k")  # so that the download is not timed
+    make_backbone("resnet18.a1_in1k")  # so that the download is not timed
     with TemporaryDirectory() as folder, chdir(folder):
         write_images(cifar)
         rows = [time_command(command.split()) for command in COMMANDS]
