@@ -12,8 +12,8 @@ from .data.sources import load_data as load_data
 from .train.export import export as export
 from .encoder import ConvEncoder as ConvEncoder
 from .encoder import GeoLIPImageEncoder as GeoLIPImageEncoder
-from .encoder import model_summary as model_summary
-from .encoder import param_count as param_count
+from .module_tools import model_summary as model_summary
+from .module_tools import param_count as param_count
 from .flow import FlowAttention as FlowAttention
 from .gating import Gated as Gated
 from .measures import cayley_menger_vol2 as cayley_menger_vol2

@@ -12,9 +12,11 @@ from torch import Tensor, nn
 
 from .checks import check_count
 
-# %% ../nbs/internals/layers/quick.ipynb #c04
+# %% ../nbs/internals/layers/quick.ipynb #b8c6ca31
 class QuickEncoder(nn.Module):
     "`(B, in_channels, H, W)` images of any size to `(B, channels[-1])` features, not normalised."
+
+    channels_last_safe = True
 
     def __init__(
         self,
