@@ -28,7 +28,7 @@ from ..precision import precise
 # %% ../../nbs/internals/train/backbones.ipynb #241b86a6
 DEFAULT_BACKBONE, DEFAULT_SIZE = "vit_small_patch14_dinov2.lvd142m", (168, 168)
 
-# %% ../../nbs/internals/train/backbones.ipynb #7574d8e9
+# %% ../../nbs/internals/train/backbones.ipynb #59144d2e
 def _check_online(repository: str, files: list[str]) -> None:
     import huggingface_hub as hub
 
@@ -47,12 +47,12 @@ def _unavailable(name: str, error: Exception) -> OSError:
 def _unknown(name: str) -> ValueError:
     import timm
 
+    wanted, words = name.rpartition("/")[2].lower()[:100], re.compile(r"[a-z]+|\d+").findall
+
     def likeness(known: str) -> tuple[int, float]:
-        shared = sum(len(word) for word in words if word in re.split(r"[_.]", known))
+        shared = sum(map(len, set(words(wanted)) & set(words(known))))
         return shared, difflib.SequenceMatcher(None, wanted, known.partition(".")[0]).ratio()
 
-    wanted = name.rpartition("/")[2].lower()[:100]
-    words = set(re.split(r"[\W_]", wanted))
     nearest = ", ".join(sorted(timm.list_pretrained(), key=likeness, reverse=True)[:4])
     hint = " A timm model on the hub is named hf-hub:owner/model." * ("/" in name and ":" not in name)
     return ValueError(f"timm has no model {name!r}; the nearest names are {nearest}.{hint}")
