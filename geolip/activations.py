@@ -5,53 +5,36 @@
 # %% auto #0
 __all__ = ['ACTIVATIONS', 'SquaredReLU', 'StarReLU', 'make_activation']
 
-# %% ../nbs/tutorial/02_activations.ipynb #c02
+# %% ../nbs/tutorial/02_activations.ipynb #f6b673b3
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .checks import check_choice
-from .precision import eager_on_cpu
 
-# %% ../nbs/tutorial/02_activations.ipynb #c05
-class _SquaredReLU(torch.autograd.Function):
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(x: Tensor) -> Tensor:
-        return x.relu().pow_(2)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
-        ctx.save_for_backward(*inputs)
-        ctx.save_for_forward(*inputs)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        (x,) = ctx.saved_tensors
-        return torch.ops.aten.threshold_backward(grad, x, 0).mul_(x).mul_(2)  # `grad` where x > 0, times 2x
-
-    jvp = backward  # for an element-wise function, forward mode multiplies by the same slope
-
-
+# %% ../nbs/tutorial/02_activations.ipynb #761cfc18
 class SquaredReLU(nn.Module):
     "`relu(x) ** 2`, the default activation throughout GeoLIP."
 
     def forward(self, x: Tensor) -> Tensor:
-        return _SquaredReLU.apply(x) if x.requires_grad and eager_on_cpu(x) else x.relu().square()
+        return x.relu().square()
 
-
+# %% ../nbs/tutorial/02_activations.ipynb #87920989
 class StarReLU(SquaredReLU):
     "`scale * relu(x) ** 2 + bias`, with both numbers learned."
 
     def __init__(self) -> None:
         super().__init__()
-        self.scale, self.bias = nn.Parameter(torch.tensor(0.8944)), nn.Parameter(torch.tensor(-0.4472))
+        self.scale, self.bias = nn.Parameter(torch.empty(())), nn.Parameter(torch.empty(()))
+        self.reset_parameters()
 
     def forward(self, x: Tensor) -> Tensor:
         return self.scale * super().forward(x) + self.bias
+
+    def reset_parameters(self) -> None:
+        nn.init.constant_(self.scale, 0.8944)
+        nn.init.constant_(self.bias, -0.4472)
 
 # %% ../nbs/tutorial/02_activations.ipynb #c08
 ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {

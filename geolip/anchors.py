@@ -6,20 +6,20 @@
 __all__ = ['ANCHOR_INITS', 'init_anchors_xavier', 'init_anchors_orthogonal', 'repulsion_steps', 'init_anchors_repulsion',
            'init_anchors']
 
-# %% ../nbs/tutorial/03_anchors.ipynb #c02
+# %% ../nbs/tutorial/03_anchors.ipynb #a1204606
 from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor, nn
 
-from .checks import check_choice, check_count, check_range
-from .sphere import cosines, normalize, row_argmax
+from .checks import check_choice, check_count, check_counts, check_range
+from .speedups import row_argmax, update_cosines
+from .sphere import cosines, normalize
 
-# %% ../nbs/tutorial/03_anchors.ipynb #c08
+# %% ../nbs/tutorial/03_anchors.ipynb #477555d4
 def init_anchors_xavier(n: int, d: int) -> Tensor:
     "`(n, d)` unit rows in random directions."
-    check_count("n", n)
-    check_count("d", d)
+    check_counts(n=n, d=d)
     return normalize(nn.init.xavier_normal_(torch.empty(n, d, dtype=torch.float32)))
 
 # %% ../nbs/tutorial/03_anchors.ipynb #c11
@@ -29,45 +29,31 @@ def init_anchors_orthogonal(n: int, d: int) -> Tensor:
     anchors[:d] = torch.linalg.qr(anchors[:d].T).Q.T
     return anchors
 
-# %% ../nbs/tutorial/03_anchors.ipynb #c14
+# %% ../nbs/tutorial/03_anchors.ipynb #9fe84e35
+def _repel(anchors: Tensor, sizes: list[float]) -> Iterator[tuple[Tensor, float]]:
+    cos = cosines(anchors, anchors)
+    for size in [*sizes, 0.0]:
+        others = cos.clone().fill_diagonal_(-2)
+        neighbour = row_argmax(others)
+        yield anchors, max(others.gather(1, neighbour[:, None]).max().item(), -1.0)
+        moved = anchors.sub(anchors.index_select(0, neighbour), alpha=size)  # a - s * b
+        anchors, cos = normalize(moved), update_cosines(cos, moved, neighbour, size)
+
+
 def repulsion_steps(
     anchors: Tensor,  # `(n, d)` rows to start from; left unchanged
     iters: int = 200,  # Steps to take
     lr: float = 0.05,  # Scale of the steps, which fall from `5 * lr` to zero
-) -> Iterator[tuple[Tensor, float]]:  # `iters + 1` pairs: unit anchors, and the cosine of their smallest angle
-    "The start, and then the state after each step of repulsion."
+) -> Iterator[tuple[Tensor, float]]:
+    "The anchors and the cosine of their smallest angle, at the start and after each step."
     check_count("iters", iters, 0)
     check_range("lr", lr, 0, 1, "(]")
-    return _repel(normalize(anchors.detach()), [min(5 * lr * (1 - i / iters) ** 2, 0.5) for i in range(iters)])
+    sizes = [min(5 * lr * (1 - i / iters) ** 2, 0.5) for i in range(iters)]
+    return _repel(normalize(anchors.detach()), sizes)
 
 
-def _repel(anchors: Tensor, sizes: list[float]) -> Iterator[tuple[Tensor, float]]:
-    cos = cosines(anchors, anchors)
-    scratch = torch.empty_like(cos)
-    for size in [*sizes, 0.0]:
-        if (cos.diagonal() - 1).abs().max() > 1e-5:
-            cos = cosines(anchors, anchors)
-        cos.diagonal().sub_(3)  # an anchor is not its own neighbour
-        neighbour = row_argmax(cos)
-        closest = cos.gather(1, neighbour[:, None])
-        cos.diagonal().add_(3)
-        yield anchors, max(float(closest.max()), -1.0)
-
-        others = anchors.index_select(0, neighbour)
-        anchors = torch.sub(anchors, others, alpha=size, out=others)
-        scale = anchors.norm(dim=1).reciprocal()
-        anchors *= scale[:, None]
-        cos.sub_(torch.index_select(cos, 0, neighbour, out=scratch), alpha=size).mul_(scale[:, None])
-        cos.sub_(torch.gather(cos, 1, neighbour.expand_as(cos), out=scratch), alpha=size).mul_(scale)
-
-# %% ../nbs/tutorial/03_anchors.ipynb #c17
-def init_anchors_repulsion(
-    n: int,
-    d: int,
-    iters: int = 200,  # Steps of repulsion
-    lr: float = 0.05,  # Scale of the steps
-) -> Tensor:
-    "`(n, d)` unit rows, repelled from an orthogonal start. Their smallest angle is never below the start's."
+def init_anchors_repulsion(n: int, d: int, iters: int = 200, lr: float = 0.05) -> Tensor:
+    "`(n, d)` unit rows: the best state of `iters` steps of repulsion from an orthogonal start."
     states = repulsion_steps(init_anchors_orthogonal(n, d), iters, lr)
     return min(states, key=lambda state: state[1])[0]
 

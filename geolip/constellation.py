@@ -14,7 +14,7 @@ from .checks import check_choice, check_count, check_range
 from .layer import Layer
 from .sphere import cosines, normalize
 
-# %% ../nbs/tutorial/04_constellation.ipynb #aa75dda6
+# %% ../nbs/tutorial/04_constellation.ipynb #984de71c
 class Constellation(Layer):
     "Learned anchors on the unit sphere, and distances to them."
 
@@ -54,21 +54,19 @@ class Constellation(Layer):
         "The distances `1 - cos` and the nearest anchor: the same as calling the module."
         return self(emb)
 
-    def draw_mask(self) -> Tensor | None:
-        "One draw of anchor dropout: `(A,)`, True on visible anchors. None if dropout is off."
-        if not (self.training and self.anchor_drop):
-            return None
-        return torch.rand(self.n_anchors, device=self.anchors.device) >= self.anchor_drop
-
     def visible_anchors(self, mask: Tensor | None = None) -> Tensor:
         "The anchors at unit length, with the hidden ones zero. Without `mask`, it draws one."
         mask = self.draw_mask() if mask is None else mask
         anchors = normalize(self.anchors)  # an optimiser step leaves them a little off the sphere
         return anchors if mask is None else anchors * mask[:, None]
 
-    @torch.no_grad()
-    def reset_parameters(self) -> None:
-        "Draw the anchors afresh."
+    def draw_mask(self) -> Tensor | None:
+        "One draw of anchor dropout: `(A,)`, True on visible anchors. None if dropout is off."
+        if not (self.training and self.anchor_drop):
+            return None
+        return torch.rand(self.n_anchors, device=self.anchors.device) >= self.anchor_drop
+
+    def reset_own(self) -> None:
         if self.anchor_init is None or self.anchors.is_meta:
             self.anchors.zero_()
         else:

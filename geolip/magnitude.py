@@ -5,25 +5,22 @@
 # %% auto #0
 __all__ = ['MagnitudeFlow']
 
-# %% ../nbs/tutorial/07_magnitude.ipynb #c02
+# %% ../nbs/tutorial/07_magnitude.ipynb #db1a9262
 from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .checks import check_count, check_features, check_range
+from .checks import check_count, check_counts, check_features, check_range
 from .layer import Layer
 from .patchwork import GroupedLinear, compartment_mean, spread_to_anchors
 from .precision import precise
 from .relay import RelayLayer
 
-# %% ../nbs/tutorial/07_magnitude.ipynb #c06
-_PATCH = 16  # numbers of state per compartment
-
-
+# %% ../nbs/tutorial/07_magnitude.ipynb #4225a2f2
 class MagnitudeFlow(Layer):
-    "From an embedding, its distances and its length before normalising, one scale per compartment of anchors."
+    "From an embedding, its distances and its length before normalising, a scale per compartment."
 
     keep_fp32 = ("bias",)
     bias: Tensor
@@ -38,24 +35,21 @@ class MagnitudeFlow(Layer):
         mag_max: float = 5.0,  # The largest scale
         n_comp: int = 8,  # Must match the patchwork's
         *,
-        gate: Callable[[], nn.Module] | None = None,  # Makes a gate module for each relay; see `RelayLayer`
+        gate: Callable[[], nn.Module] | None = None,  # Makes a gate module for each relay
     ) -> None:
         super().__init__()
-        check_count("dim", dim)
-        check_count("n_comp", n_comp)
+        check_counts(dim=dim, n_comp=n_comp, hidden_dim=hidden_dim, n_layers=n_layers)
         check_count("n_anchors", n_anchors, least=n_comp)
-        check_count("hidden_dim", hidden_dim)
-        check_count("n_layers", n_layers)
         check_range("mag_min", mag_min, 0)
         check_range("mag_max", mag_max, mag_min, ends="()")
-        self.dim, self.n_anchors, self.n_comp, self.mag_min, self.mag_max = dim, n_anchors, n_comp, mag_min, mag_max
-        width = _PATCH * n_comp
+        self.dim, self.n_anchors, self.n_comp = dim, n_anchors, n_comp
+        self.mag_min, self.mag_max = mag_min, mag_max
+        width = 16 * n_comp
         self.from_emb, self.from_tri = nn.Linear(dim, width // 2), nn.Linear(n_anchors, width // 4)
         self.join = nn.Linear(width // 2 + width // 4 + 1, width)
-        self.layers = nn.Sequential(
-            *(RelayLayer(width, _PATCH, pw_hidden=hidden_dim, gate=gate) for _ in range(n_layers))
-        )
-        self.head_in, self.head_out = GroupedLinear(n_comp, _PATCH, 8), GroupedLinear(n_comp, 8, 1)
+        relays = [RelayLayer(width, 16, pw_hidden=hidden_dim, gate=gate) for _ in range(n_layers)]
+        self.layers = nn.Sequential(*relays)
+        self.head_in, self.head_out = GroupedLinear(n_comp, 16, 8), GroupedLinear(n_comp, 8, 1)
         self.register_buffer("bias", torch.zeros(n_comp))
 
     def forward(
@@ -63,32 +57,32 @@ class MagnitudeFlow(Layer):
         emb: Tensor,  # `(B, dim)` unit rows
         tri: Tensor,  # `(B, n_anchors)` distances
         raw_magnitude: Tensor,  # `(B, 1)` lengths, read before any normalising
-    ) -> tuple[Tensor, Tensor]:  # The scales per anchor, `(B, n_anchors)`, and per compartment, `(B, n_comp)`
+    ) -> tuple[Tensor, Tensor]:  # The scales per anchor, and per compartment
         check_features("emb", emb, self.dim)
         check_features("tri", tri, self.n_anchors)
         check_features("raw_magnitude", raw_magnitude, 1)
-        lead = emb.shape[:-1]
-        if tri.shape[:-1] != lead or raw_magnitude.shape[:-1] != lead:
-            shapes = [tuple(x.shape) for x in (emb, tri, raw_magnitude)]
-            raise ValueError(f"emb, tri and raw_magnitude must have the same number of rows; got {shapes}")
+        if not emb.shape[:-1] == tri.shape[:-1] == raw_magnitude.shape[:-1]:
+            raise ValueError("emb, tri and raw_magnitude must have the same number of rows")
         dtype = self.join.weight.dtype
-        emb, tri = self.from_emb(emb.to(dtype)), self.from_tri(tri.to(dtype))
-        length = raw_magnitude.clamp_max(65504.0) if emb.dtype == torch.float16 else raw_magnitude  # its largest number
-        state = self.layers(self.join(torch.cat([emb, tri, length.to(emb.dtype)], -1)))  # (B, 16 * C)
-        head = self.head_out(F.gelu(self.head_in(state.reshape(-1, self.n_comp, _PATCH).transpose(0, 1))))  # (C, B, 1)
-        logit = precise(head).transpose(0, 1).reshape(*lead, self.n_comp).contiguous() + self.bias
-        scale = self.mag_min + (self.mag_max - self.mag_min) * logit.sigmoid()
+        e, t = self.from_emb(emb.to(dtype)), self.from_tri(tri.to(dtype))
+        length = raw_magnitude.to(e.dtype).clamp_max(torch.finfo(e.dtype).max)  # float16 overflows
+        z = self.layers(self.join(torch.cat([e, t, length], -1))).reshape(-1, self.n_comp, 16)
+        y = self.head_out(F.gelu(self.head_in(z))).reshape(*emb.shape[:-1], self.n_comp)
+        scale = self.mag_min + (self.mag_max - self.mag_min) * (precise(y) + self.bias).sigmoid()
         return spread_to_anchors(scale, self.n_anchors), scale
 
     @torch.no_grad()
     def update_bias(self, momentum: Tensor) -> None:
-        "Set `bias` from the push's `(n_anchors, dim)` momentum. A compartment with a non-finite row is left as is."
-        if momentum.shape != (self.n_anchors, self.dim):
-            raise ValueError(f"momentum must have shape {(self.n_anchors, self.dim)}; got {tuple(momentum.shape)}")
+        "Set `bias` from the push's momentum. A compartment with a non-finite row is left as is."
+        if momentum.shape != (shape := (self.n_anchors, self.dim)):
+            raise ValueError(f"momentum must have shape {shape}; got {tuple(momentum.shape)}")
         mean = compartment_mean(momentum.to(self.bias).norm(dim=-1), self.n_comp)
         self.bias.copy_(mean.where(mean.isfinite(), self.bias))
 
     def diagnostics(self) -> list[dict[str, float]]:
-        "For each relay, its mean `gate` (over the latest training batch, if a module sets it) and `drift` in radians."
+        "For each relay, the mean opening of its `gate`, and its anchors' mean `drift` in radians."
         relays = [layer for layer in self.layers if isinstance(layer, RelayLayer)]
-        return [{"gate": relay.gate.mean(), "drift": relay.drift().mean().item()} for relay in relays]
+        return [{"gate": r.gate.mean(), "drift": r.drift().mean().item()} for r in relays]
+
+    def reset_own(self) -> None:
+        self.bias.zero_()

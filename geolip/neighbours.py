@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['nearest_neighbours', 'knn_accuracy', 'anchor_use', 'anchors_in_use', 'share_near_anchor', 'compartment_correlation']
 
-# %% ../nbs/internals/layers/neighbours.ipynb #c02
+# %% ../nbs/internals/layers/neighbours.ipynb #c315b53e
 import math
 
 import numpy as np
@@ -16,7 +16,8 @@ from torch import Tensor
 from .checks import check_choice, check_count, check_range
 from .measures import as_rows
 from .precision import no_autocast
-from .sphere import angle, cosines, normalize, row_argmax
+from .speedups import row_argmax
+from .sphere import angle, cosines, normalize
 
 # %% ../nbs/internals/layers/neighbours.ipynb #c06
 def _keep_best(best: Tensor, index: Tensor, cos: Tensor, start: int) -> None:

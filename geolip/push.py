@@ -6,81 +6,82 @@
 __all__ = ['PUSH_STRATEGIES', 'N_PUSH_STATISTICS', 'class_centroids', 'share_anchors', 'anchor_targets', 'AnchorPush',
            'EmbeddingBuffer']
 
-# %% ../nbs/tutorial/08_push.ipynb #c02
+# %% ../nbs/tutorial/08_push.ipynb #662772df
+import numpy as np
 import torch
 import torch.nn.functional as F
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
-from .checks import check_choice, check_count, check_range
+from .checks import check_choice, check_count, check_counts, check_range
 from .constellation import Constellation
 from .layer import Layer
-from .precision import no_autocast
-from .sphere import angle, cosines, normalize, row_argmax, slerp, tangent
+from .speedups import row_argmax
+from .sphere import angle, cosines, normalize, slerp, tangent
 
-# %% ../nbs/tutorial/08_push.ipynb #c06
-def class_centroids(
-    emb: Tensor,  # `(N, D)` finite, non-zero rows of any length
-    labels: Tensor,  # `(N,)` integers
-) -> Tensor:  # `(C, D)` unit rows, in order of label
-    "The mean direction of each class that has one."
+# %% ../nbs/tutorial/08_push.ipynb #7253cca9
+def class_centroids(emb: Tensor, labels: Tensor) -> Tensor:
+    "The mean direction of each class that has one, in order of label, from non-zero rows."
     labels, order = labels.sort(stable=True)
     counts = labels.unique_consecutive(return_counts=True)[1]
-    weights = emb.norm(dim=1).reciprocal()[order]
-    sums = F.embedding_bag(order, emb, counts.cumsum(0) - counts, mode="sum", per_sample_weights=weights)
+    starts, weights = counts.cumsum(0) - counts, emb.norm(dim=1).reciprocal()[order]
+    # Unlike `index_add` on a GPU, this always adds in the same order.
+    sums = F.embedding_bag(order, emb, starts, mode="sum", per_sample_weights=weights)
     return normalize(sums[sums.norm(dim=1) > 1e-5 * counts])
 
-# %% ../nbs/tutorial/08_push.ipynb #c09
-def share_anchors(
-    cos: Tensor,  # `(A, C)` cosines between anchors and centroids
-) -> Tensor:  # `(A,)` the centroid that each anchor serves
-    "Share the anchors evenly among the centroids, with the largest total cosine."
+# %% ../nbs/tutorial/08_push.ipynb #41135f30
+def share_anchors(cos: Tensor) -> Tensor:
+    "From the `(A, C)` cosines between anchors and centroids, the centroid that each anchor serves."
     n_anchors, n_classes = cos.shape
-    n_seats = -(-n_anchors // n_classes) * n_classes
-    cost = torch.empty(n_seats if n_anchors > n_classes else n_anchors, n_seats, dtype=torch.float64, device="cpu")
-    cost[:n_anchors].view(n_anchors, -1, n_classes).copy_(-cos.detach()[:, None])
-    cost[n_anchors:, :-n_classes], cost[n_anchors:, -n_classes:] = torch.inf, 0
-    cost[:n_anchors, -n_classes:] += 0.01  # adds the same to every seating, but leaves the stand-ins less to rearrange
-    seats = linear_sum_assignment(cost.numpy())[1][:n_anchors]
-    return torch.as_tensor(seats % n_classes, device=cos.device)
+    seats_each = -(-n_anchors // n_classes)  # rounded up
+    cost = np.tile(-cos.detach().cpu().double().numpy(), seats_each)  # (A, seats)
+    cost[:, -n_classes:] += 0.01  # the same for every plan, but the solver finishes sooner
+    dummies = np.full((-n_anchors % n_classes if seats_each > 1 else 0, cost.shape[1]), np.inf)
+    dummies[:, -n_classes:] = 0
+    seats = linear_sum_assignment(np.vstack([cost, dummies]))[1][:n_anchors]
+    return torch.as_tensor(seats % n_classes).to(cos.device)
 
-# %% ../nbs/tutorial/08_push.ipynb #c13
+# %% ../nbs/tutorial/08_push.ipynb #078de0ac
 def anchor_targets(
     centroids: Tensor,  # `(C, D)` unit rows, `D >= 3`
     owner: Tensor,  # `(A,)` the centroid that each anchor serves
     spread: float,  # The angle from centroid to target, in radians
-) -> Tensor:  # `(A, D)` unit rows
-    "A point of its own for every anchor, near its centroid."
+) -> Tensor:
+    "A point of its own for every anchor, near its centroid: `(A, D)` unit rows."
     member = F.one_hot(owner)
-    place, size = (member.cumsum(0) * member).sum(1, keepdim=True), member.sum(0)[owner, None]
-    centre, dim = centroids[owner], centroids.shape[1]
-    harmonics = torch.arange(1, min(max(int(size.max()), 2), dim - 1) // 2 + 1).to(centre)
-    bearing = 2 * torch.pi * harmonics * place / size
-    at_pole = F.pad(torch.cat([bearing.cos(), bearing.sin()], 1), (0, dim - 2 * len(harmonics)))
-    mirror = normalize(centre + F.pad(centre.new_ones(1), (dim - 1, 0)))
-    reflected = at_pole - 2 * (at_pole * mirror).sum(1, keepdim=True) * mirror
-    delta = (size > 1).to(centre) * spread
-    return delta.cos() * centre + delta.sin() * normalize(tangent(reflected, centre))
+    j, k = (member.cumsum(0) * member).sum(1, keepdim=True), member.sum(0)[owner, None]
+    c = centroids[owner]
+    delta = (k > 1).to(c) * spread
+    return delta.cos() * c + delta.sin() * _directions(c, j, k)
 
-# %% ../nbs/tutorial/08_push.ipynb #c16
+
+def _directions(c: Tensor, j: Tensor, k: Tensor) -> Tensor:
+    "At each row of `c`, the `j`th of `k` well separated unit tangents."
+    dim = c.shape[1]
+    multiples = torch.arange(1, min(max(int(k.max()), 2), dim - 1) // 2 + 1).to(c)
+    bearing = 2 * torch.pi * multiples * j / k
+    at_pole = F.pad(torch.cat([bearing.cos(), bearing.sin()], 1), (0, dim - 2 * len(multiples)))
+    mirror = normalize(c + F.pad(c.new_ones(1), (dim - 1, 0)))
+    return normalize(tangent(at_pole - 2 * (at_pole * mirror).sum(1, keepdim=True) * mirror, c))
+
+# %% ../nbs/tutorial/08_push.ipynb #268c081f
 def _use(emb: Tensor, anchors: Tensor) -> Tensor:
-    nearest = torch.cat([row_argmax(cosines(block, anchors)) for block in emb.split(2048)])  # blocks bound the memory
+    nearest = torch.cat([row_argmax(cosines(rows, anchors)) for rows in emb.split(2048)])
     return nearest.bincount(minlength=len(anchors)).to(anchors) * (len(anchors) / len(emb))
 
-# %% ../nbs/tutorial/08_push.ipynb #c19
-_SHARED_OPTIONS = {"spread": 0.1, "decay": 0.9, "dead_below": 0.1}
+# %% ../nbs/tutorial/08_push.ipynb #a4c986c1
 PUSH_STRATEGIES = {
     "raw": {"lr": 0.1},
     "momentum": {"alpha": 0.05, "beta": 0.02, "dead_step": 0.5},
     "gru": {"max_step": 0.5, "max_reset": 0.5},
 }
 N_PUSH_STATISTICS = 4
-_FIGURES = ("drift_mean", "drift_max", "target_angle", "use_min", "use_max", "active", "dead", "classes")
+_METRICS = "drift_mean drift_max target_angle use_min use_max active dead classes"
 
 
 def _settle_options(strategy: str, given: dict[str, float]) -> dict[str, float]:
     check_choice("strategy", strategy, PUSH_STRATEGIES)
-    defaults = _SHARED_OPTIONS | PUSH_STRATEGIES[strategy]
+    defaults = {"spread": 0.1, "decay": 0.9, "dead_below": 0.1} | PUSH_STRATEGIES[strategy]
     for name, value in given.items():
         check_choice(f"an option of the {strategy!r} push", name, defaults)
         check_range(name, value, 0, 1, {"spread": "(]", "decay": "[)"}.get(name, "[]"))
@@ -89,41 +90,39 @@ def _settle_options(strategy: str, given: dict[str, float]) -> dict[str, float]:
 
 def _check_batch(emb: Tensor, labels: Tensor, dim: int) -> None:
     if emb.ndim != 2 or emb.shape[1] != dim or labels.shape != emb.shape[:1]:
-        raise ValueError(f"emb must be (N, {dim}) and labels (N,); got {tuple(emb.shape)} and {tuple(labels.shape)}")
+        got = f"{tuple(emb.shape)} and {tuple(labels.shape)}"
+        raise ValueError(f"emb must be (N, {dim}) and labels (N,); got {got}")
     if labels.is_floating_point():
         raise ValueError(f"labels must be integers; got {labels.dtype}")
 
-# %% ../nbs/tutorial/08_push.ipynb #c21
+# %% ../nbs/tutorial/08_push.ipynb #ab596523
 class AnchorPush(Layer):
     "Moves the anchors of a constellation toward class centroids, outside the optimiser."
 
-    keep_fp32 = ("momentum", "previous", "mean_use", "mean_drift", "summary")
+    keep_fp32 = ("momentum", "summary", "previous", "mean_use", "mean_drift")
     momentum: Tensor
+    summary: Tensor
     previous: Tensor
     mean_use: Tensor
     mean_drift: Tensor
-    summary: Tensor
 
     def __init__(
         self,
         strategy: str,  # "raw", "momentum" or "gru"
         n_anchors: int,
         dim: int,  # At least 3: a circle has only two points at a given angle from a centroid
-        **options: float,  # `spread`, `decay`, `dead_below`, and the strategy's own in `PUSH_STRATEGIES`
+        **options: float,  # `spread`, `decay`, `dead_below`, and those in `PUSH_STRATEGIES`
     ) -> None:
         super().__init__()
         check_count("n_anchors", n_anchors)
         check_count("the push's dim", dim, 3)
         self.strategy, self.options = strategy, _settle_options(strategy, options)
+        gru = strategy == "gru"
         self.register_buffer("momentum", torch.zeros(n_anchors, dim))
         self.register_buffer("summary", torch.zeros(N_PUSH_STATISTICS))
-        gru_state = {
-            "previous": torch.zeros(n_anchors, dim),  # zero until the first push
-            "mean_use": torch.ones(n_anchors),
-            "mean_drift": torch.zeros(n_anchors),
-        }
-        for name, value in gru_state.items():
-            self.register_buffer(name, value if strategy == "gru" else None)
+        self.register_buffer("previous", torch.zeros(n_anchors, dim) if gru else None)
+        self.register_buffer("mean_use", torch.ones(n_anchors) if gru else None)
+        self.register_buffer("mean_drift", torch.zeros(n_anchors) if gru else None)
 
     @torch.no_grad()
     def push(
@@ -133,67 +132,59 @@ class AnchorPush(Layer):
         labels: Tensor,  # `(N,)` their classes; negative for unlabelled
     ) -> dict[str, float]:  # Drift and remaining angle in radians, the range of use, and counts
         "Move every anchor one step toward its target."
-        _check_batch(emb, labels, self.momentum.shape[1])
         anchors = normalize(constellation.anchors.to(self.momentum))
-        if anchors.shape != self.momentum.shape:
-            raise ValueError(f"this push is for {tuple(self.momentum.shape)} anchors; got {tuple(anchors.shape)}")
+        emb, labels = self._usable_rows(anchors, emb, labels)
+        centroids = class_centroids(emb, labels)
+        if not len(centroids):
+            return dict.fromkeys(_METRICS.split(), 0.0)
+        owner = share_anchors(cosines(anchors, centroids))
+        targets = anchor_targets(centroids, owner, self.options["spread"])
+        use = _use(emb, anchors)
+        dead = use < self.options["dead_below"]
+        moved = self._step(anchors, targets, use, dead[:, None])
+        constellation.anchors.copy_(moved)
+
+        drift, left = angle(anchors, moved), angle(moved, targets).mean()
+        speed = self.momentum.norm(dim=1).mean() * (1 - self.options["decay"])
+        self.summary.copy_(torch.stack([drift.mean(), left, speed, dead.to(use).mean()]))
+        values = drift.mean(), drift.max(), left, use.min(), use.max(), (use > 0).sum(), dead.sum()
+        return dict(zip(_METRICS.split(), map(float, [*values, len(centroids)]), strict=True))
+
+    def _step(self, a: Tensor, targets: Tensor, use: Tensor, dead: Tensor) -> Tensor:
+        options, r = self.options, tangent(targets - a, a)
+        m = self.momentum.copy_(options["decay"] * tangent(self.momentum, a) + r)
+        if self.strategy == "raw":
+            return normalize(a + options["lr"] * (targets - a))
+        if self.strategy == "momentum":
+            step = options["alpha"] * r + options["beta"] * m
+            return normalize(a + torch.where(dead, options["dead_step"] * r, step))
+        return _gru_step(self, a, targets, use)
+
+    def _usable_rows(self, anchors: Tensor, emb: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        _check_batch(emb, labels, self.momentum.shape[1])
+        if anchors.shape != (shape := tuple(self.momentum.shape)):
+            raise ValueError(f"this push is for {shape} anchors; got {tuple(anchors.shape)}")
         if not anchors.sum().isfinite():
             raise ValueError("the constellation's anchors are not finite")
         emb, labels = emb.to(anchors), labels.to(anchors.device)
-        with no_autocast(anchors):
-            length = emb.norm(dim=1)
-            usable = (labels >= 0) & length.isfinite() & (length > 1e-12)
-            if not usable.all():
-                emb, labels = emb[usable], labels[usable]
-            centroids = class_centroids(emb, labels)
-            if not len(centroids):
-                return dict.fromkeys(_FIGURES, 0.0)
-            targets = anchor_targets(centroids, share_anchors(cosines(anchors, centroids)), self.options["spread"])
-            use = _use(emb, anchors)
-            dead = use < self.options["dead_below"]
-            moved = _step(self, anchors, targets, use, dead)
-            constellation.anchors.copy_(moved)
-            drift, left = angle(anchors, moved), angle(moved, targets).mean()
-            speed = self.momentum.norm(dim=1).mean() * (1 - self.options["decay"])
-            self.summary.copy_(torch.stack([drift.mean(), left, speed, dead.to(use).mean()]))
-        figures = drift.mean(), drift.max(), left, use.min(), use.max(), (use > 0).sum(), dead.sum()
-        return dict(zip(_FIGURES, [*map(float, figures), float(len(centroids))], strict=True))
+        length = emb.norm(dim=1)
+        usable = (labels >= 0) & length.isfinite() & (length > 1e-12)
+        return (emb, labels) if usable.all() else (emb[usable], labels[usable])
 
     def statistics(self) -> Tensor:
-        "Of the last push: mean drift, mean angle left to go, mean momentum times `1 - decay`, and the share of dead."
+        "Of the last push: mean drift, angle left, momentum times `1 - decay`, and share of dead."
         return self.summary.clone()
 
+    def reset_own(self) -> None:
+        for name, buffer in self.named_buffers():
+            buffer.fill_(1 if name == "mean_use" else 0)
+
     def extra_repr(self) -> str:
-        return ", ".join([repr(self.strategy), *(f"{name}={value}" for name, value in self.options.items())])
+        return ", ".join([repr(self.strategy), *(f"{k}={v}" for k, v in self.options.items())])
 
-# %% ../nbs/tutorial/08_push.ipynb #c23
-def _step(push: AnchorPush, anchors: Tensor, targets: Tensor, use: Tensor, dead: Tensor) -> Tensor:
-    options, pull = push.options, tangent(targets - anchors, anchors)
-    push.momentum.copy_(pull.add(tangent(push.momentum, anchors), alpha=options["decay"]))
-    if push.strategy == "raw":
-        return normalize(anchors.lerp(targets, options["lr"]))
-    if push.strategy == "gru":
-        return _gated_step(push, anchors, targets, use)
-    alive = ~dead[:, None]
-    alpha = torch.where(alive, options["alpha"], options["dead_step"])
-    return normalize(anchors.addcmul(alpha, pull).addcmul_(options["beta"] * alive, push.momentum))
-
-
-def _gated_step(push: AnchorPush, anchors: Tensor, targets: Tensor, use: Tensor) -> Tensor:
-    push.mean_use.lerp_(use, 1 - push.options["decay"])
-    previous = push.previous if push.previous.any() else anchors
-    theta = angle(anchors, targets)
-    lost = (theta - angle(previous, targets)).relu()
-    reset = push.options["max_reset"] * lost / (lost + push.mean_drift + 1e-6)
-    update = push.options["max_step"] * (theta + 2 * (1 - push.mean_use).relu() - 2).sigmoid()
-    moved = slerp(slerp(anchors, previous, reset[:, None]), targets, update[:, None])
-    push.mean_drift.lerp_(angle(anchors, moved), 1 - push.options["decay"])
-    push.previous.copy_(moved)
-    return moved
-
-# %% ../nbs/tutorial/08_push.ipynb #c31
+# %% ../nbs/tutorial/08_push.ipynb #12ff0e0e
 class EmbeddingBuffer(Layer):
-    "The last `capacity` embeddings in `.emb`, and their `.labels`, which are -1 where there is nothing to read."
+    "The last `capacity` embeddings in `.emb`, and their `.labels`, which are -1 for empty rows."
 
     keep_fp32 = ("emb",)
     emb: Tensor
@@ -202,8 +193,7 @@ class EmbeddingBuffer(Layer):
 
     def __init__(self, capacity: int, dim: int) -> None:
         super().__init__()
-        check_count("capacity", capacity)
-        check_count("dim", dim)
+        check_counts(capacity=capacity, dim=dim)
         self.register_buffer("emb", torch.zeros(capacity, dim))
         self.register_buffer("labels", torch.full((capacity,), -1))
         self.register_buffer("cursor", torch.tensor(0))
@@ -211,11 +201,28 @@ class EmbeddingBuffer(Layer):
     @torch.no_grad()
     def add(self, emb: Tensor, labels: Tensor) -> None:
         "Write a batch, `(N, dim)` and `(N,)`, over the oldest rows."
-        capacity, dim = self.emb.shape
+        size, dim = self.emb.shape
         _check_batch(emb, labels, dim)
-        slots = (self.cursor + torch.arange(len(emb), device=self.cursor.device)[-capacity:]) % capacity
-        self.cursor.add_(len(emb)).remainder_(capacity)
-        emb, labels = emb[-capacity:].to(self.emb), labels[-capacity:].to(self.labels)
+        slots = (self.cursor + torch.arange(len(emb), device=self.cursor.device)[-size:]) % size
+        self.cursor.add_(len(emb)).remainder_(size)
+        emb, labels = emb[-size:].to(self.emb), labels[-size:].to(self.labels)
         finite = emb.isfinite().all(1)
         self.emb.index_copy_(0, slots, emb.where(finite[:, None], 0))
         self.labels.index_copy_(0, slots, labels.where(finite, -1))
+
+    def reset_own(self) -> None:
+        for name, buffer in self.named_buffers():
+            buffer.fill_(-1 if name == "labels" else 0)
+
+# %% ../nbs/tutorial/08_push.ipynb #5b690662
+def _gru_step(push: AnchorPush, a: Tensor, targets: Tensor, use: Tensor) -> Tensor:
+    push.mean_use.lerp_(use, 1 - push.options["decay"])
+    p = push.previous if push.previous.any() else a  # zero until the first push
+    theta = angle(a, targets)
+    lost = (theta - angle(p, targets)).relu()
+    rho = push.options["max_reset"] * lost / (lost + push.mean_drift + 1e-6)
+    z = push.options["max_step"] * (theta + 2 * (1 - push.mean_use).relu() - 2).sigmoid()
+    moved = slerp(slerp(a, p, rho[:, None]), targets, z[:, None])
+    push.mean_drift.lerp_(angle(a, moved), 1 - push.options["decay"])
+    push.previous.copy_(moved)
+    return moved

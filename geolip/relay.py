@@ -5,95 +5,50 @@
 # %% auto #0
 __all__ = ['RelayLayer', 'ConstellationRelay']
 
-# %% ../nbs/tutorial/06_relay.ipynb #c02
+# %% ../nbs/tutorial/06_relay.ipynb #c2acda57
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .checks import check_count, check_features, check_range
+from .checks import check_counts, check_features, check_range
 from .constellation import Constellation
 from .layer import Layer
-from .patchwork import GroupedLinear, GroupedNorm, Patchwork, many_rows
-from .precision import eager_on_cpu, no_autocast, precise
+from .patchwork import GroupedLinear, GroupedNorm, Patchwork
+from .precision import no_autocast, precise
 from .sphere import angle, normalize, slerp
 
-# %% ../nbs/tutorial/06_relay.ipynb #c06
+# %% ../nbs/tutorial/06_relay.ipynb #f0d9f5be
 class _ColdGate(Layer):
     "The sigmoid of `size` learned logits."
 
     keep_fp32 = ("logit",)  # in bfloat16, a step of 0.001 from -3 rounds to no step
 
-    def __init__(self, size: int, gate_init: float) -> None:
+    def __init__(self, size: int, start: float) -> None:
         super().__init__()
-        self.logit = nn.Parameter(torch.full((size,), float(gate_init)))
+        self.start, self.logit = start, nn.Parameter(torch.full((size,), float(start)))
 
-    def forward(self, cos: Callable[[], Tensor], mask: Tensor | None = None) -> Tensor:
+    def forward(self, cos: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
         if mask is not None:
-            raise ValueError("mask is for the statistics of a gate module, and this relay was built without gate=")
+            raise ValueError("mask is for a gate module, and this relay was built without gate=")
         return self.logit.sigmoid()
 
     def mean(self) -> float:
         return self.logit.sigmoid().mean().item()
 
-
-class _SignalGate(Layer):
-    "A gate module's opening, times `size` learned scales that start cold."
-
-    keep_fp32 = ("scale", "last_mean")
-    last_mean: Tensor
-
-    def __init__(self, size: int, dim: int, gate_init: float, opening: nn.Module) -> None:
-        super().__init__()
-        self.gain, self.opening = dim**0.5 / 2, opening
-        self.scale = nn.Parameter(torch.full((size,), float(gate_init)).sigmoid())
-        self.register_buffer("last_mean", self.scale.detach().mean())  # over the latest training batch
-
-    def forward(self, cos: Callable[[], Tensor], mask: Tensor | None = None) -> Tensor:
-        signal = self.gain * cos()
-        g = self.scale * (self.opening(signal) if mask is None else self.opening(signal, mask))
-        if self.training:
-            mean = g.detach().mean() if mask is None else g.detach().mean(-1).where(mask, torch.nan).nanmean()
-            self.last_mean.copy_(mean.where(mean.isfinite(), self.last_mean))
-        return g
-
-    def mean(self) -> float:
-        return self.last_mean.item()
+    def reset_own(self) -> None:
+        self.logit.fill_(self.start)
 
 
-def _make_gate(size: int, dim: int, gate_init: float, gate: Callable[[], nn.Module] | None) -> _ColdGate | _SignalGate:
-    "Either kind is called with a function that gives the nearest cosines, so that the cold gate need not pay for them."
-    check_range("gate_init", gate_init)
-    if gate is None:
-        return _ColdGate(size, gate_init)
-    if isinstance(gate, nn.Module) or not callable(gate) or not isinstance(opening := gate(), nn.Module):
-        raise ValueError(f"gate must make a module when called, as gate=TetherGate does; got {type(gate).__name__}")
-    return _SignalGate(size, dim, gate_init, opening)
+def _make_gate(size: int, start: float, dim: int, make: Any) -> "_ColdGate | _SignalGate":
+    check_range("gate_init", start)
+    return _ColdGate(size, start) if make is None else _SignalGate(size, start, dim, make)
 
-# %% ../nbs/tutorial/06_relay.ipynb #c08
-def _phase_points(home: Tensor, anchors: Tensor, n_phases: int) -> Tensor:
-    "Points on the arcs from `home` to `anchors`, both `(P, A, D)`, as the columns of `(P, D, n_phases * A)`."
-    t = torch.linspace(0, 1 - 1 / n_phases, n_phases, device=home.device, dtype=home.dtype).view(-1, 1, 1)
-    return slerp(home.unsqueeze(1), anchors.unsqueeze(1), t).flatten(1, 2).mT
-
-
-class _PhaseMemo:
-    "`_phase_points` for inference, computed again only when the values of its arguments change."
-
-    def __init__(self, n_phases: int) -> None:
-        self.n_phases = n_phases
-        self.last: tuple[Tensor, Tensor, Tensor] | None = None
-
-    def __call__(self, home: Tensor, anchors: Tensor) -> Tensor:
-        last = self.last
-        if not (last and last[1].dtype == anchors.dtype and last[0].equal(home) and last[1].equal(anchors)):
-            last = self.last = home.clone(), anchors.clone(), _phase_points(home, anchors, self.n_phases).contiguous()
-        return last[2]
-
-# %% ../nbs/tutorial/06_relay.ipynb #c09
+# %% ../nbs/tutorial/06_relay.ipynb #52807d08
 class RelayLayer(Layer):
-    "Measure each patch of `(..., input_dim)` along its anchors' paths, and add a gated reading of the distances."
+    "Measure each patch of `(..., input_dim)` along its anchors' paths, and add a gated reading."
 
     keep_fp32 = ("anchors", "home")
     no_decay = ("anchors",)
@@ -104,64 +59,68 @@ class RelayLayer(Layer):
         input_dim: int,  # A multiple of `patch_dim`
         patch_dim: int = 16,
         n_anchors: int = 16,  # Per patch
-        n_phases: int = 3,  # Points on each anchor's path; with 1, only home is measured and anchors do not learn
+        n_phases: int = 3,  # With 1, only home is measured and the anchors do not learn
         pw_hidden: int = 32,  # Hidden width of each patch's MLP
         gate_init: float = -3.0,  # The gate starts at the sigmoid of this, with or without `gate`
         *,
-        gate: Callable[[], nn.Module] | None = None,  # Makes a module that maps a signal per patch to an opening
+        gate: Callable[[], nn.Module] | None = None,  # Makes a gate module, such as `TetherGate`
     ) -> None:
         super().__init__()
-        check_count("patch_dim", patch_dim, least=2)
-        check_count("input_dim", input_dim)
-        check_count("n_anchors", n_anchors)
-        check_count("n_phases", n_phases)
-        check_count("pw_hidden", pw_hidden)
+        check_counts(2, input_dim=input_dim, patch_dim=patch_dim)
+        check_counts(n_anchors=n_anchors, n_phases=n_phases, pw_hidden=pw_hidden)
         if input_dim % patch_dim:
-            raise ValueError(f"input_dim must be a multiple of patch_dim={patch_dim}; got {input_dim}")
-        self.input_dim, self.patch_dim, self.n_anchors, self.n_phases = input_dim, patch_dim, n_anchors, n_phases
-        self.n_patches = n_patches = input_dim // patch_dim
-        self.register_buffer("home", normalize(torch.randn(n_patches, n_anchors, patch_dim)))
-        self.anchors = nn.Parameter(self.home.clone())
+            raise ValueError(f"input_dim must be a multiple of {patch_dim=}; got {input_dim}")
+        self.input_dim, self.patch_dim = input_dim, patch_dim
+        self.n_anchors, self.n_phases = n_anchors, n_phases
+        self.n_patches = n = input_dim // patch_dim
+        self.register_buffer("home", precise(torch.empty(n, n_anchors, patch_dim)))
+        self.anchors = nn.Parameter(torch.empty_like(self.home))
+        self.reset_parameters()
         self.norm = nn.LayerNorm(input_dim)
-        self.read = GroupedLinear(n_patches, n_phases * n_anchors, pw_hidden)
-        self.out = GroupedLinear(n_patches, pw_hidden, patch_dim)
-        self.out_norm = GroupedNorm(n_patches, patch_dim)
-        self.gate = _make_gate(n_patches, patch_dim, gate_init, gate)
-        self._memo = _PhaseMemo(n_phases)
+        self.read = GroupedLinear(n, n_phases * n_anchors, pw_hidden)
+        self.out = GroupedLinear(n, pw_hidden, patch_dim)
+        self.out_norm = GroupedNorm(n, patch_dim)
+        self.gate = _make_gate(n, gate_init, patch_dim, gate)
 
     def forward(self, x: Tensor) -> Tensor:
         check_features("x", x, self.input_dim)
-        norm = self.norm
-        patches = norm(x.to(norm.weight.dtype)).reshape(-1, self.n_patches, self.patch_dim)
-        patches = precise(patches).transpose(0, 1).contiguous()  # (P, N, D)
-        with no_autocast(x):
-            points = normalize(patches)
-            hidden = self._measure_and_read(points)  # (P, N, pw_hidden)
-            g = self.gate(lambda: (points @ normalize(self.anchors).mT).amax(-1).T)  # (P,), or (N, P) by a module
-        mlp = precise(self.out_norm(self.out(F.gelu(hidden))))
-        update = torch.lerp(patches, mlp, g.view(-1, 1, 1) if g.ndim == 1 else g.T.unsqueeze(-1))
-        return x + update.transpose(0, 1).reshape(x.shape).to(x.dtype)
+        normed = precise(self.norm(x.to(self.norm.weight.dtype)))
+        p = normed.reshape(-1, self.n_patches, self.patch_dim)  # (N, P, D)
+        u = normalize(p)
+        d = 1 - _patch_cosines(u, self.phases())  # (N, P, T * A)
+        mlp = self.out_norm(self.out(F.gelu(self.read(d))))  # (N, P, D)
+        if isinstance(self.gate, _ColdGate):
+            g = self.gate()  # (P,)
+        else:
+            g = self.gate(_patch_cosines(u, normalize(self.anchors)).amax(-1))  # (N, P)
+        return x + torch.lerp(p, precise(mlp), g.unsqueeze(-1)).reshape(x.shape).to(x.dtype)
 
-    def _measure_and_read(self, points: Tensor) -> Tensor:
-        "The MLP's first layer, applied to the distances from unit `points` to all phases."
-        anchors, read = self.anchors, self.read
-        weight, bias = precise(read.weight), precise(read.bias)
-        fixed = not torch.is_grad_enabled() and type(anchors) is nn.Parameter  # and not a stack of them under `vmap`
-        if fixed and eager_on_cpu(points) and points.shape[1] <= 64:
-            return torch.baddbmm(bias, 1 - points.bmm(self._memo(self.home, anchors)), weight)
-        folded = _phase_points(self.home, anchors, self.n_phases).bmm(weight)
-        return torch.baddbmm(bias + weight.sum(1, keepdim=True), points, -folded)
+    def phases(self) -> Tensor:
+        "The points on the arcs from the homes to the anchors, as `(P, T * A, D)`."
+        t = torch.arange(self.n_phases, device=self.home.device, dtype=self.home.dtype)
+        t = t.view(-1, 1, 1) / self.n_phases
+        return slerp(self.home.unsqueeze(1), self.anchors.unsqueeze(1), t).flatten(1, 2)
 
     def drift(self) -> Tensor:
         "Each anchor's angle from home in radians, `(n_patches, n_anchors)`, detached."
         return angle(self.home, normalize(self.anchors.detach()))
 
-    def extra_repr(self) -> str:
-        return f"{self.input_dim}, patch_dim={self.patch_dim}, n_anchors={self.n_anchors}, n_phases={self.n_phases}"
+    def reset_own(self) -> None:
+        self.home.copy_(normalize(torch.randn_like(self.home)))
+        self.anchors.copy_(self.home)
 
-# %% ../nbs/tutorial/06_relay.ipynb #c23
-class ConstellationRelay(nn.Module):
-    "Add to each token of `(B, D)` or `(B, S, D)` a gated reading of its distances to anchors. Tokens do not mix."
+    def extra_repr(self) -> str:
+        return f"patch_dim={self.patch_dim}, n_anchors={self.n_anchors}, n_phases={self.n_phases}"
+
+
+def _patch_cosines(u: Tensor, points: Tensor) -> Tensor:
+    "Between `(N, P, D)` unit patches and each patch's own `(P, K, D)` points: `(N, P, K)`."
+    with no_autocast(u):
+        return torch.bmm(u.transpose(0, 1), points.mT).transpose(0, 1)
+
+# %% ../nbs/tutorial/06_relay.ipynb #ab5bf7bf
+class ConstellationRelay(Layer):
+    "Add to each token of `(B, D)` or `(B, S, D)` a gated reading of its distances to anchors."
 
     def __init__(
         self,
@@ -172,7 +131,7 @@ class ConstellationRelay(nn.Module):
         gate_init: float = -3.0,  # The gate starts at the sigmoid of this, with or without `gate`
         *,
         anchor_drop: float = 0.0,  # Chance that an anchor is hidden in a training step
-        gate: Callable[[], nn.Module] | None = None,  # Makes a module that maps a signal per token to an opening
+        gate: Callable[[], nn.Module] | None = None,  # Makes a gate module, such as `TetherGate`
     ) -> None:
         super().__init__()
         self.dim = dim
@@ -180,30 +139,50 @@ class ConstellationRelay(nn.Module):
         self.norm = nn.LayerNorm(dim)
         self.patchwork = Patchwork(n_anchors, n_comp, d_comp)
         self.out = nn.Linear(self.patchwork.output_dim, dim)
-        self.gate = _make_gate(dim, dim, gate_init, gate)
+        self.gate = _make_gate(dim, gate_init, dim, gate)
 
     def forward(
         self,
         x: Tensor,
-        mask: Tensor | None = None,  # `(B,)` or `(B, S)`, True on real tokens: keeps padding out of a gate's statistics
+        mask: Tensor | None = None,  # True on real tokens: keeps padding from a gate's statistics
     ) -> Tensor:
         check_features("x", x, self.dim)
-        if mask is not None and (mask.dtype != torch.bool or mask.shape != x.shape[:-1]):
-            raise ValueError(
-                f"mask must be bool, of shape {tuple(x.shape[:-1])}; got {mask.dtype}, {tuple(mask.shape)}"
-            )
-        tri, _ = self.constellation.triangulate(self.norm(x.to(self.norm.weight.dtype)))  # (..., A)
-        g = self.gate(lambda: 1 - tri.amin(-1, keepdim=True), mask)  # (D,), or (..., D) by a module
-        if many_rows(x) and g.ndim == 1 and self._can_fold():
-            return (x + self.patchwork.project(tri, g[:, None] * self.out.weight, g * self.out.bias)).to(x.dtype)
-        return torch.addcmul(x, g, self.out(self.patchwork(tri))).to(x.dtype)
+        d, _ = self.constellation(self.norm(x.to(self.norm.weight.dtype)))  # (..., A)
+        g = self.gate(1 - d.amin(-1, keepdim=True), mask)  # (D,) from the cold gate
+        return (x + g * self.out(self.patchwork(d))).to(x.dtype)
 
-    def _can_fold(self) -> bool:
-        "Whether the layers that folding passes over are still as they were built, and in float32 or better."
-        layers = self.patchwork, self.patchwork.norm, self.out
-        if [type(layer) for layer in layers] != [Patchwork, GroupedNorm, nn.Linear]:
-            return False
-        hooked = any(
-            m._forward_pre_hooks or m._forward_hooks or m._backward_pre_hooks or m._backward_hooks for m in layers
-        )
-        return not hooked and self.out.weight.element_size() >= 4 and not torch.is_autocast_enabled("cpu")
+# %% ../nbs/tutorial/06_relay.ipynb #d20618cf
+class _SignalGate(Layer):
+    "A gate module's opening, times `size` learned scales that start cold."
+
+    keep_fp32 = ("scale", "last_mean")
+    last_mean: Tensor  # over the latest training batch
+
+    def __init__(self, size: int, start: float, dim: int, make: Callable[[], nn.Module]) -> None:
+        super().__init__()
+        opening = make() if callable(make) and not isinstance(make, nn.Module) else None
+        if not isinstance(opening, nn.Module):
+            raise ValueError(f"gate must make a module, as gate=TetherGate does; got {type(make)}")
+        self.start, self.gain, self.opening = start, dim**0.5 / 2, opening
+        self.scale = nn.Parameter(torch.full((size,), float(start)).sigmoid())
+        self.register_buffer("last_mean", self.scale.detach().mean())
+
+    def forward(self, cos: Tensor, mask: Tensor | None = None) -> Tensor:
+        if mask is None:
+            g = real = self.scale * self.opening(self.gain * cos)
+        elif mask.dtype == torch.bool and mask.shape == cos.shape[:-1]:
+            g = self.scale * self.opening(self.gain * cos, mask)
+            real = g.where(mask[..., None], torch.nan)
+        else:
+            got = f"{mask.dtype}, {tuple(mask.shape)}"
+            raise ValueError(f"mask must be bool, of shape {tuple(cos.shape[:-1])}; got {got}")
+        if self.training:
+            mean = real.detach().nanmean()
+            self.last_mean.copy_(mean.where(mean.isfinite(), self.last_mean))
+        return g
+
+    def mean(self) -> float:
+        return self.last_mean.item()
+
+    def reset_own(self) -> None:
+        self.last_mean.copy_(self.scale.fill_(self.start).sigmoid_().mean())

@@ -1,7 +1,5 @@
 import pytest
 import torch
-from torch.func import grad, hessian, jacrev, vmap
-from torch.testing import assert_close
 
 from geolip.activations import SquaredReLU
 
@@ -10,12 +8,6 @@ def test_two_derivatives_match_finite_differences():
     x = torch.randn(3, 4, dtype=torch.float64, requires_grad=True)
     assert torch.autograd.gradcheck(SquaredReLU(), x, check_forward_ad=True, check_batched_grad=True)
     assert torch.autograd.gradgradcheck(SquaredReLU(), x, check_fwd_over_rev=True)
-
-
-@pytest.mark.parametrize("transform", [lambda f: vmap(grad(f)), jacrev, hessian])
-def test_function_transforms_agree_with_the_plain_form(transform):
-    x, ours = torch.randn(3, 4), SquaredReLU()
-    assert_close(transform(lambda x: ours(x).sin().sum())(x), transform(lambda x: (x.relu() ** 2).sin().sum())(x))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])

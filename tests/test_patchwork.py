@@ -32,11 +32,6 @@ def test_values_and_gradients_match_a_loop(n_anchors, n_comp, activation):
     assert_close(torch.autograd.grad(ours, leaves, grad), torch.autograd.grad(expected, leaves, grad))
 
 
-def test_a_batch_taken_in_blocks_matches_a_loop():
-    patchwork, tri = Patchwork(7, 3, 4).double(), torch.rand(3, 700, 7, dtype=torch.float64)
-    assert_close(patchwork(tri), looped(patchwork, tri))
-
-
 @given(st.integers(1, 9), st.integers(0, 20))
 def test_the_map_is_round_robin_in_both_directions(n_comp, extra):
     n_anchors = n_comp + extra
