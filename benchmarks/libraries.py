@@ -41,7 +41,6 @@ from torch.utils.data import DataLoader, Dataset
 
 import geolip
 from geolip.data.augment import augment
-from geolip.losses import nce_from_logits
 
 LIBRARIES = "lightly", "pytorch-metric-learning", "scikit-learn", "torchvision"
 Case = tuple[str, str, int, Callable[[], object], Callable[[], object]]  # name, the other's name, size, other, ours
@@ -68,7 +67,7 @@ def nce_cases() -> Iterator[Case]:
             views = [torch.randn(size, 128, requires_grad=True) for _ in range(2)]
             if size == 32:  # NT-Xent is our one-view loss, with each row's twin as its only classmate
                 rows, twins = F.normalize(torch.cat(views)), torch.arange(size).repeat(2)
-                assert_agree(loss(*views), nce_from_logits(rows @ rows.T / 0.07, twins, paired=False))
+                assert_agree(loss(*views), geolip.nce_loss(rows, None, labels=twins)[0])
             ours = loss_step(lambda z1, z2: geolip.nce_loss(z1, z2)[0], views)
             yield "nce_loss", other, size, loss_step(loss, views), ours
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['InternalConstellationCore', 'ZeroLinear', 'check_views']
 
-# %% ../nbs/tutorial/13_core.ipynb #bc3e7601
+# %% ../nbs/tutorial/13_core.ipynb #a04fef27
 import math
 from collections.abc import Callable
 from typing import Any, Self
@@ -17,6 +17,7 @@ from .activations import make_activation
 from .checks import check_count
 from .constellation import Constellation
 from .flow import FlowAttention
+from .layer import Layer
 from .magnitude import MagnitudeFlow
 from .objective import LOSS_OPTIONS, TUNED_LOSS, CoreOutput, three_domain_loss
 from .patchwork import Patchwork
@@ -24,8 +25,8 @@ from .precision import precise
 from .push import AnchorPush
 from .sphere import normalize
 
-# %% ../nbs/tutorial/13_core.ipynb #7f0b4656
-class InternalConstellationCore(nn.Module):
+# %% ../nbs/tutorial/13_core.ipynb #ec89888d
+class InternalConstellationCore(Layer):
     "The GeoLIP head: `(B, dim)` features in; logits, and every stage on the way to them, out."
 
     def __init__(

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ConvEncoder', 'BackboneAndHead', 'GeoLIPImageEncoder']
 
-# %% ../nbs/tutorial/14_encoder.ipynb #52090097
+# %% ../nbs/tutorial/14_encoder.ipynb #7ca6a02a
 import copy
 from collections.abc import Sequence
 from itertools import pairwise
@@ -17,11 +17,11 @@ from torch.nn.utils import fuse_conv_bn_eval
 
 from .checks import check_count
 from .core import InternalConstellationCore, check_views
-from .layer import param_groups, undecayed_parameters
-from .module_tools import best_memory_format, model_summary, pool
+from .layer import Layer, param_groups, undecayed_parameters
+from .module_tools import SlicedSequential, best_memory_format, model_summary, pool
 
-# %% ../nbs/tutorial/14_encoder.ipynb #35499f93
-class ConvEncoder(nn.Module):
+# %% ../nbs/tutorial/14_encoder.ipynb #3239f1bb
+class ConvEncoder(Layer):
     "`(B, in_channels, H, W)` images of any size to `(B, output_dim)` features, not normalised."
 
     channels_last_safe = True
@@ -36,7 +36,7 @@ class ConvEncoder(nn.Module):
         check_count("output_dim", output_dim)
         check_count("in_channels", in_channels)
         check_count("the number of blocks in channels", len(channels))
-        self.in_channels, self.blocks = in_channels, nn.Sequential()
+        self.in_channels, self.blocks = in_channels, SlicedSequential()
         for before, width in pairwise([in_channels, *channels]):
             check_count("each of channels", width)
             for inputs in (before, width):
@@ -91,7 +91,7 @@ class BackboneAndHead(nn.Module):
         "The head's loss, of one view or of two, and a record of its parts."
         return self.head.compute_loss(output, targets, **weights)
 
-# %% ../nbs/tutorial/14_encoder.ipynb #bad078b7
+# %% ../nbs/tutorial/14_encoder.ipynb #b4f7ce0b
 class GeoLIPImageEncoder(BackboneAndHead):
     "A backbone followed by the GeoLIP head, `core`. The defaults are the published model."
 
@@ -117,6 +117,12 @@ class GeoLIPImageEncoder(BackboneAndHead):
     def head(self) -> InternalConstellationCore:
         "The same module as `core`."
         return self.core
+
+    def reset_parameters(self) -> None:
+        "Start the core afresh, and a `ConvEncoder` too. Any other backbone keeps its weights."
+        if isinstance(self.backbone, ConvEncoder):
+            self.backbone.reset_parameters()
+        self.core.reset_parameters()
 
     def get_anchor_param_ids(self) -> set[int]:
         "The `id` of each parameter that must get no weight decay: anchors and gate thresholds."

@@ -5,15 +5,17 @@
 # %% auto #0
 __all__ = ['QuickEncoder']
 
-# %% ../nbs/internals/layers/quick.ipynb #c02
+# %% ../nbs/internals/layers/quick.ipynb #54e44149
 from collections.abc import Sequence
+from itertools import pairwise
 
 from torch import Tensor, nn
 
 from .checks import check_count
+from .layer import Layer
 
-# %% ../nbs/internals/layers/quick.ipynb #b8c6ca31
-class QuickEncoder(nn.Module):
+# %% ../nbs/internals/layers/quick.ipynb #02679b84
+class QuickEncoder(Layer):
     "`(B, in_channels, H, W)` images of any size to `(B, channels[-1])` features, not normalised."
 
     channels_last_safe = True
@@ -27,7 +29,7 @@ class QuickEncoder(nn.Module):
         check_count("in_channels", in_channels)
         check_count("the number of blocks in channels", len(channels))
         self.blocks = nn.Sequential()
-        for before, width in zip([in_channels, *channels], channels, strict=False):
+        for before, width in pairwise([in_channels, *channels]):
             check_count("each of channels", width)
             first, second = (nn.Conv2d(inputs, width, 3, padding=1, bias=False) for inputs in (before, width))
             self.blocks.extend([first, nn.MaxPool2d(2, ceil_mode=True), nn.BatchNorm2d(width), nn.GELU()])

@@ -3,6 +3,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from safetensors.torch import save
 from torch import nn
 
 import geolip
@@ -97,6 +98,71 @@ def test_the_optimiser_decays_all_but_the_anchors():
     assert {id(p) for p in spared["params"]} == anchors == model.get_anchor_param_ids()
     assert (decayed["weight_decay"], spared["weight_decay"]) == (0.2, 0)
     assert len(decayed["params"]) + len(anchors) == len(list(model.parameters()))
+
+
+def test_a_hook_on_the_constellation_decides_what_the_classifier_reads():
+    core, features = make().eval(), torch.randn(4, 16)
+    before = core(features)["logits"]
+    core.constellation.register_forward_hook(lambda _, inputs, out: (torch.ones_like(out[0]), out[1]))
+    after = core(features)
+    assert not after["cos"].any() and not torch.allclose(after["logits"], before)
+
+
+def test_both_measurements_hide_the_same_anchors():
+    core, seen = make(anchor_drop=0.5), []
+    core.constellation.register_forward_hook(lambda _, inputs, out: seen.append(out[0]))
+    core(torch.randn(4, 16))
+    assert len(seen) == 2 and torch.equal(*seen)
+
+
+@pytest.mark.parametrize("where", ["constructor", "call"])
+def test_one_keyword_changes_one_setting_of_the_tuned_core(where):
+    change, features, targets = {"w_bridge": 0.5}, torch.randn(10, 16), torch.arange(10) % 5
+    core = geolip.InternalConstellationCore.tuned(5, 16, n_anchors=24, **change if where == "constructor" else {})
+    output = core(features)
+    loss, parts = core.compute_loss(output, targets, **change if where == "call" else {})
+    ce = F.cross_entropy(output["logits"], targets, label_smoothing=0.1)
+    torch.testing.assert_close(loss, ce + 0.5 * parts["bridge"] + 0.0125 * parts["attract"])
+    assert output["cos"].shape == (10, 24) and core.shortcut is not None
+    assert geolip.InternalConstellationCore.tuned(5, 16).loss_options["w_bridge"] == 0.05
+
+
+@pytest.mark.parametrize("own_backbone", [False, True])
+def test_a_reset_restores_the_cold_start_and_spares_a_backbone_of_ones_own(own_backbone):
+    options = {"backbone": nn.Linear(4, 16)} if own_backbone else {"channels": (4,)}
+    model = geolip.GeoLIPImageEncoder(5, 16, 16, shortcut=True, **options)
+    for parameter in model.parameters():
+        parameter.data.fill_(7)
+    model.reset_parameters()
+    assert not model.core.task_head[-1].weight.any()
+    assert not any((p == 7).any() for p in model.core.parameters())
+    assert {bool((p == 7).all()) for p in model.backbone.parameters()} == {own_backbone}
+
+
+def test_the_image_encoder_gives_what_its_two_halves_give():
+    model, images = geolip.GeoLIPImageEncoder(5, 16, 16, channels=(4, 4)).eval(), torch.randn(70, 3, 32, 32)
+    expected = model.core(model.backbone(images))
+    with torch.no_grad():  # channels-last, and in slices
+        torch.testing.assert_close(model(images), expected, atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(model.forward_paired(*images.chunk(2)), expected, atol=1e-4, rtol=1e-4)
+    assert {name.split(".")[0] for name in model.state_dict()} == {"backbone", "core"}
+    save(model.state_dict())  # safetensors refuses channels-last weights
+
+
+@pytest.mark.parametrize(
+    ("timm_like", "conv", "channels_last"),
+    [(False, (3, 1), False), (True, (3, 2), True), (True, (1, 2), False)],
+    ids=["may call view", "timm", "strided 1x1 of few channels"],
+)
+def test_a_backbone_gets_channels_last_images_only_where_that_is_safe(timm_like, conv, channels_last):
+    backbone, seen = nn.Conv2d(3, 16, *conv), []
+    if timm_like:
+        backbone.pretrained_cfg = {}
+    backbone.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].is_contiguous()))
+    model, images = geolip.GeoLIPImageEncoder(5, 16, 16, backbone=backbone), torch.randn(2, 3, 8, 8)
+    for layout in (torch.contiguous_format, torch.channels_last):
+        torch.testing.assert_close(model.features(images.to(memory_format=layout)), backbone(images).mean((2, 3)))
+    assert seen[::2] == [not channels_last] * 2
 
 
 @pytest.mark.parametrize(

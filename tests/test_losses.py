@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
+from geolip.clouds import random_simplices
 from geolip.losses import (
     assign_bce_loss,
     assign_nce_loss,
@@ -12,12 +13,10 @@ from geolip.losses import (
     ce_loss,
     ce_loss_paired,
     cv_loss,
-    matching_accuracy,
-    nce_from_logits,
     nce_loss,
     spread_loss,
 )
-from geolip.measures import cayley_menger_vol2, random_simplices
+from geolip.measures import cayley_menger_vol2
 
 LABELS = torch.tensor([0, 1, 0, 2, 1, 0, 5])
 
@@ -54,9 +53,28 @@ def test_nce_equals_the_naive_loop_in_both_directions(labels):
 
 def test_one_view_nce_leaves_out_the_row_itself_and_rows_without_classmates():
     (z,) = leaves(1)
-    assert_same_loss(nce_from_logits(z @ z.T, LABELS, paired=False), naive_nce(z @ z.T, LABELS, paired=False), [z])
-    assert_same_loss(nce_from_logits(z @ z.T, torch.arange(7), paired=False), z.sum() * 0, [z])
-    assert matching_accuracy(torch.eye(7), torch.arange(7), paired=False) == 0
+    assert_same_loss(nce_loss(z, None, 1, False, labels=LABELS)[0], naive_nce(z @ z.T, LABELS, paired=False), [z])
+    assert_same_loss(nce_loss(z, None, labels=torch.arange(7))[0], z.sum() * 0, [z])
+    assert nce_loss(torch.eye(7), None, labels=torch.arange(7))[1] == 0
+
+
+def test_mixed_targets_give_the_mix_of_two_cross_entropies():
+    (logits,), other = leaves(1), LABELS.roll(1)
+    mixed = 0.75 * F.one_hot(LABELS) + 0.25 * F.one_hot(other)
+    first, second = (F.cross_entropy(logits, y, label_smoothing=0.1) for y in (LABELS, other))
+    loss, accuracy = ce_loss_paired(logits, logits, mixed, 0.1)
+    assert_same_loss(loss, 0.75 * first + 0.25 * second, [logits])
+    assert accuracy == ce_loss(logits, LABELS)[1]
+
+
+def test_soft_labels_weigh_positives_by_the_chance_of_one_class():
+    z, labels = torch.randn(3, 4), torch.tensor([[1.0, 0], [0.75, 0.25], [0, 1]])
+    s = F.normalize(z) @ F.normalize(z).T / 0.07
+    log_p = s.clone().fill_diagonal_(-torch.inf).log_softmax(1)
+    expected = -(0.75 * (log_p[0, 1] + log_p[1, 0]) + 0.25 * (log_p[1, 2] + log_p[2, 1])) / 2
+    assert_close(nce_loss(z, None, labels=labels)[0], expected)
+    positive = torch.tensor([[1, 0.75, 0], [0.75, 1, 0.25], [0, 0.25, 1]])  # a twin is always a whole positive
+    assert_close(nce_loss(z, z, labels=labels)[0], F.cross_entropy(s, F.normalize(positive, p=1)))
 
 
 def test_ties_do_not_count_as_right():
@@ -162,9 +180,11 @@ def test_a_nan_input_is_not_hidden(name):
         (lambda x: nce_loss(x, x, temperature=0), "temperature"),
         (lambda x: nce_loss(x, x, labels=LABELS[:1]), "7 whole numbers"),
         (lambda x: nce_loss(x[:0], x[:0]), "non-empty"),
-        (lambda x: nce_from_logits(x @ x.T, paired=False), "needs labels"),
+        (lambda x: nce_loss(x, None), "needs labels"),
         (lambda x: bridge_loss(x, x[:1]), "bridge and assign"),
         (lambda x: ce_loss(x, LABELS + 0.5), "whole numbers"),
+        (lambda x: ce_loss(x, x[:, :5]), r"probabilities of shape \(7, 6\)"),
+        (lambda x: ce_loss(x, F.one_hot(LABELS)), "torch.int64 of shape"),
         (lambda x: ce_loss(x, LABELS, -0.1), "label_smoothing"),
         (lambda x: spread_loss(x, 2), "target_cos"),
         (lambda x: cv_loss(x, n_samples=1), "n_samples"),

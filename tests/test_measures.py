@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from scipy.spatial.distance import pdist
 
+from geolip.clouds import random_simplices
 from geolip.measures import (
     cayley_menger_vol2,
     cv_dimension,
@@ -16,7 +17,6 @@ from geolip.measures import (
     cv_uniform,
     effective_rank,
     mean_pairwise_angle,
-    random_simplices,
 )
 
 MEASURES = [cv_metric, effective_rank, mean_pairwise_angle]

@@ -67,6 +67,12 @@ def test_one_view_pairs_rows_with_their_classmates(constellation):
     assert_close(parts["nce_emb"], (F.softplus(s[0, 2] - s[0, 1]) + F.softplus(s[1, 2] - s[1, 0])) / 2)
 
 
+@pytest.mark.parametrize(("n_rows", "class_positives"), [(6, False), (12, False), (12, True)])
+def test_one_hot_targets_equal_class_numbers(constellation, n_rows, class_positives):
+    out, options = outputs(n_rows, constellation), {"class_positives": class_positives, "w_cv": 0}
+    assert_close(*(three_domain_loss(out, y, constellation, **options) for y in (TARGETS, F.one_hot(TARGETS).float())))
+
+
 @pytest.mark.parametrize("term", TERMS)
 def test_a_term_alone_and_whether_it_moves_the_anchors(constellation, term):
     out = outputs(12, constellation)
