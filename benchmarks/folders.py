@@ -41,7 +41,7 @@ def peak_mb() -> float:
 
 def measure(folder: Path) -> dict:
     "Load `folder`, then read its training part once in shuffled batches, as an epoch does."
-    from geolip.data.sources import load_data
+    from geolip.data.loading import load_data
 
     imported, start = peak_mb(), time.perf_counter()
     data = load_data(folder)

@@ -8,7 +8,7 @@ from .anchors import init_anchors_xavier as init_anchors_xavier
 from .constellation import Constellation as Constellation
 from .controller import GateController as GateController
 from .core import InternalConstellationCore as InternalConstellationCore
-from .data.sources import load_data as load_data
+from .data.loading import load_data as load_data
 from .train.export import export as export
 from .encoder import ConvEncoder as ConvEncoder
 from .encoder import GeoLIPImageEncoder as GeoLIPImageEncoder

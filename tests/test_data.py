@@ -16,10 +16,12 @@ from hypothesis import strategies as st
 from PIL import Image
 from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset
 
-from geolip.data.folders import LazyArray, lazy_rows
+from geolip.data.copies import sample_hashes
 from geolip.data.inputs import read_inputs
+from geolip.data.loading import load_data, load_labelled
 from geolip.data.preprocessing import Normalize, Preprocessing
-from geolip.data.sources import Split, load_data, load_labelled, sample_hashes, stratified_split
+from geolip.data.splits import Split, stratified_split
+from geolip.data.store import LazyArray, lazy_rows
 
 RNG = np.random.default_rng(0)
 X, ROWS, Y = RNG.integers(0, 256, (30, 10, 12, 3), np.uint8), RNG.normal(size=(30, 5)), np.arange(30) % 3
@@ -97,7 +99,7 @@ def test_any_scale_trains_alike_and_another_is_right_or_refused(trained):
         try:
             stored = data.preprocessing.conform(IMAGES[later])
         except ValueError as error:
-            assert later != trained and ("another scale" in str(error) or "takes pixels" in str(error))
+            assert later != trained and "another scale" in str(error)
         else:
             torch.testing.assert_close(Normalize(data.preprocessing)(torch.from_numpy(stored)), expected)
 
@@ -107,10 +109,6 @@ def test_masks_and_small_counts():
     np.testing.assert_array_equal(masks.conform((X > 127).astype(np.uint8)), (X > 127) * 255)
     counts = load_data((X // 16 * 1.0, Y)).preprocessing
     np.testing.assert_array_equal(counts.conform(X // 16), X // 16)
-    with pytest.raises(ValueError, match="another scale"):
-        counts.conform(X // 16 / 15)
-    with pytest.raises(ValueError, match="another scale"):
-        counts.read(Image.fromarray(X[0]))
 
 
 @pytest.mark.parametrize(
@@ -173,10 +171,10 @@ def test_integer_labels_when_evaluating():
 def test_npz(tmp_path):
     path = tmp_path / "a.npz"
     extra = np.array([{}], object)  # never opened
-    np.savez(path, x_train=X, y_train=Y, x_test=X[:4] / 255, y_test=Y[:4], classes=["c", "b", "a"], extra=extra)
+    np.savez(path, x_train=X, y_train=Y, x_test=~X[:4] / 255, y_test=Y[:4], classes=["c", "b", "a"], extra=extra)
     data = load_data(path)
     assert (data.classes, len(data.train), data.val.y.tolist()) == (["c", "b", "a"], 30, [0, 1, 2, 0])
-    np.testing.assert_array_equal(data.val.x, X[:4])
+    np.testing.assert_array_equal(data.val.x, ~X[:4])
     assert load_labelled(str(path), ["a", "b", "c"], data.preprocessing).y.tolist() == [2, 1, 0, 2]
 
 
@@ -284,11 +282,11 @@ def test_dataset_kinds():
 
 
 def test_pair_of_datasets_is_matched_by_name():
-    train, held_out = Items(map(Image.fromarray, X)), Items(map(Image.fromarray, X[:2]), [0, 1])
+    train, held_out = Items(map(Image.fromarray, X)), Items(map(Image.fromarray, ~X[:2]), [0, 1])
     train.classes, held_out.classes = ["a", "b", "c"], ["b", "c"]
     data = load_data((train, held_out))
     assert (len(data.train), data.val.y.tolist()) == (30, [1, 2])
-    np.testing.assert_array_equal(load_labelled((train, held_out), data.classes, data.preprocessing).x, X[:2])
+    np.testing.assert_array_equal(load_labelled((train, held_out), data.classes, data.preprocessing).x, ~X[:2])
 
 
 def test_list_of_palette_images_is_read_by_colour():
@@ -305,11 +303,13 @@ def test_backbone_images_are_enlarged_a_batch_at_a_time():
 
 
 @pytest.mark.parametrize("scale", ["standardised", "faint"])
-def test_a_given_preprocessing_is_honoured_or_refused(scale):
-    with pytest.raises(ValueError, match=r"takes pixels.*dtype='float32'"):
-        load_data((IMAGES[scale], Y), preprocessing=BACKBONE)
-    floats = replace(BACKBONE, dtype="float32")
-    assert load_data((IMAGES[scale], Y), preprocessing=floats).preprocessing == floats
+def test_a_backbone_sees_any_scale_as_it_sees_bytes(scale):
+    to = replace(BACKBONE, shape=X.shape[1:], crop=None)
+    data, clean = (load_data((x, Y), preprocessing=to) for x in (IMAGES[scale], X))
+    torch.testing.assert_close(standardised(data), standardised(clean))
+    floats = replace(BACKBONE, dtype="float32")  # its mean and deviation are in the data's own units
+    ends = IMAGES[scale].min(), IMAGES[scale].max()
+    assert load_data((IMAGES[scale], Y), preprocessing=floats).preprocessing == replace(floats, pixel_range=ends)
 
 
 def test_tiny_images_and_many_channels():
@@ -331,7 +331,7 @@ def test_named_data_sets(name, attribute, tmp_path, monkeypatch):
         if not (root / "files").exists():
             raise RuntimeError("Dataset not found.")
         n = 30 if train else 6
-        return SimpleNamespace(data=X[:n], targets=Y[:n].tolist(), classes=["c", "b", "a"])
+        return SimpleNamespace(data=X[:n] if train else ~X[:n], targets=Y[:n].tolist(), classes=["c", "b", "a"])
 
     monkeypatch.setitem(sys.modules, "torchvision", SimpleNamespace(datasets=SimpleNamespace(**{attribute: fetch})))
     with pytest.raises(OSError, match=f"could not download {name} .*no route to host"):
@@ -348,12 +348,14 @@ def test_read_inputs(tmp_path):
     np.savez(tmp_path / "c.npz", x=X[3:5] / 255, y=Y[3:5])
     files = [tmp_path / "a.png", str(tmp_path / "b.npy"), tmp_path / "c.npz"]
     inputs = [*files, Image.fromarray(X[5]), X[6], torch.from_numpy(X[7]).permute(2, 0, 1), X[8:]]
-    names, batches = zip(*read_inputs(inputs, to, 16), strict=True)
+    names, batches, _ = zip(*read_inputs(inputs, to, 16), strict=True)
     np.testing.assert_array_equal(np.concatenate(batches), X)
     assert [os.path.basename(name) for name in names[0][:4]] == ["a.png", "b.npy[0]", "b.npy[1]", "c.npz[0]"]
     assert len({*names[0], *names[1]}) == 30
     with pytest.raises(FileNotFoundError, match="missing"):
-        read_inputs([*files, tmp_path / "missing.png"], to)
+        read_inputs(tmp_path / "missing.png", to)
+    [(_, _, errors)] = read_inputs([tmp_path / "missing.png", files[0]], to)
+    assert errors == ["No such file or directory", None]
     with pytest.raises(ValueError, match="not rows"):
         list(read_inputs(X.reshape(30, -1), to))
 
@@ -385,12 +387,12 @@ def test_archives_that_are_not_npz(tmp_path):
 
 
 def test_one_line_says_that_val_arrays_are_preferred(caplog):
-    data = load_data({"x": ROWS, "y": Y, "val_x": ROWS[:3], "val_y": Y[:3], "test_x": ROWS, "test_y": Y})
+    data = load_data({"x": ROWS, "y": Y, "val_x": -ROWS[:3], "val_y": Y[:3], "test_x": ROWS, "test_y": Y})
     assert len(data.val) == 3 and caplog.messages == ["val_x is used, and test_x is not"]
 
 
 def test_position_or_value_is_decided_over_all_parts():
-    source = {"train_x": ROWS, "train_y": Y + 1, "test_x": ROWS[:2], "test_y": [1, 2], "classes": [1, 2, 3]}
+    source = {"train_x": ROWS, "train_y": Y + 1, "test_x": -ROWS[:2], "test_y": [1, 2], "classes": [1, 2, 3]}
     data = load_data(source)
     assert data.numbered and data.val.y.tolist() == [0, 1]
     for numbered in False, True:

@@ -10,11 +10,12 @@ import pytest
 from PIL import Image
 from torch.utils.data import ConcatDataset, Subset
 
-from geolip.data import folders
-from geolip.data.folders import LazyArray, store_array
+from geolip.data import decoding, store
 from geolip.data.inputs import read_inputs
+from geolip.data.labels import Part
+from geolip.data.loading import load_data, load_labelled
 from geolip.data.preprocessing import Preprocessing
-from geolip.data.sources import load_data, load_labelled
+from geolip.data.store import LazyArray, store_array
 
 COLOURS = {"ant": (200, 0, 0), "bee": (0, 200, 0), "cat": (0, 0, 200)}
 RUN_CONFIG = '{"format_version": 1, "preprocessing": {}}'
@@ -33,9 +34,10 @@ def put(path, colour=(1, 2, 3), size=(12, 10)):
 
 
 def fill(root, classes=COLOURS, each=5):
+    first = 0 if root.name.lower().startswith("train") else 20  # other parts are no copies of the training part
     for name in classes:
         for k in range(each):
-            put(root / name / f"{k}.png", tuple(value + k for value in COLOURS.get(name, (9, 9, 50))))
+            put(root / name / f"{k}.png", tuple(value + first + k for value in COLOURS.get(name, (9, len(name), ord(name[-1])))))
     return root
 
 
@@ -64,7 +66,7 @@ def test_validation_folder_that_lacks_a_class(train, held_out, tmp_path):
 
 def test_unknown_class_is_named_before_decoding(tmp_path, monkeypatch):
     fill(tmp_path / "train"), fill(tmp_path / "val", ["ant", "yak"])
-    monkeypatch.setattr(folders, "decode", None)
+    monkeypatch.setattr(decoding, "decode", None)
     with pytest.raises(ValueError, match="unknown class 'yak'"):
         load_data(tmp_path)
     with pytest.raises(ValueError, match="unknown class 'yak'"):
@@ -106,8 +108,9 @@ def test_litter_is_not_data(tmp_path, caplog):
 
 
 def test_any_name(tmp_path):
-    for name in ["train/cafe\u0301/a b.txt", "train/cafe\u0301/deep/none", "train/猫 [1]/ю.JPEG", "val/caf\xe9/a.png"]:
-        put(tmp_path / name)
+    names = ["train/cafe\u0301/a b.txt", "train/cafe\u0301/deep/none", "train/猫 [1]/ю.JPEG", "val/caf\xe9/a.png"]
+    for k, name in enumerate(names):
+        put(tmp_path / name, (k, 2, 3))
     data = load_data(tmp_path)
     assert (data.classes, data.train.y.tolist(), data.val.y.tolist()) == (["café", "猫 [1]"], [0, 0, 1], [0])
 
@@ -128,11 +131,12 @@ def test_unreadable_files_are_named_and_labels_stay_aligned(tmp_path, caplog):
     assert len(load_labelled(tmp_path, data.classes, data.preprocessing, skipped=skipped)) == 15
     assert skipped == data.skipped
 
-    skipped = []
-    batches = list(read_inputs(tmp_path, data.preprocessing, 4, skipped=skipped))
-    assert [len(names) for names, _ in batches] == [4, 4, 4, 3] and skipped == data.skipped
-    for names, batch in batches:
-        np.testing.assert_array_equal(batch, [data.preprocessing.read(name) for name in names])
+    batches = list(read_inputs(tmp_path, data.preprocessing, 4))
+    assert [len(names) for names, _, _ in batches] == [4, 4, 4, 4, 3]
+    answers = [answer for batch in batches for answer in zip(*batch, strict=True)]
+    assert [(name, error) for name, _, error in answers if error] == data.skipped
+    for name, sample, error in answers:
+        np.testing.assert_array_equal(sample, 0 if error else data.preprocessing.read(name))
 
 
 def test_threads_decode_each_file_once_and_keep_the_order(tmp_path, monkeypatch):
@@ -142,9 +146,9 @@ def test_threads_decode_each_file_once_and_keep_the_order(tmp_path, monkeypatch)
         Image.fromarray(pixels).save(path)
     threads, read = [], Preprocessing.read
     monkeypatch.setattr(Preprocessing, "read", lambda *args: threads.append(threading.get_ident()) or read(*args))
-    paths, stored = folders.read_files(files, None, [])
-    assert paths == files and len(threads) == len(files) and threading.get_ident() not in threads
-    np.testing.assert_array_equal(stored, x)
+    part = decoding.read_files(Part(files, np.zeros(len(x))), Preprocessing(x.shape[1:]), [])
+    assert part.names == files and len(threads) == len(files) and threading.get_ident() not in threads
+    np.testing.assert_array_equal(part.x, x)
 
 
 def test_nothing_readable(tmp_path):
@@ -165,7 +169,7 @@ def test_fingerprint_follows_content_only(tmp_path):
 def test_size_and_channels(tmp_path):
     for k in range(4):
         put(tmp_path / "small" / str(k % 2) / f"{k}.png", (k, k, k), (20, 28))
-        put(tmp_path / "photos" / str(k % 2) / f"{k}.png", size=(200 + k, 100))
+        put(tmp_path / "photos" / str(k % 2) / f"{k}.png", (k, 2, 3), (200 + k, 100))
     assert load_data(tmp_path / "small").preprocessing.shape == (28, 20, 1)
     assert load_data(tmp_path / "photos").preprocessing.shape == (64, 64, 3)
     assert load_data(tmp_path / "photos", image_size=24).train.x.shape == (2, 24, 24, 3)
@@ -178,7 +182,7 @@ def test_size_and_channels(tmp_path):
 def test_folder_on_disk_equals_folder_in_memory(tmp_path, cache, monkeypatch):
     in_memory, files = load_data(fill(tmp_path)), set(tmp_path.rglob("*"))
     assert not cache.exists()
-    monkeypatch.setattr(folders, "_IN_MEMORY", 100)
+    monkeypatch.setattr(store, "_IN_MEMORY", 100)
     on_disk = load_data(tmp_path)
     assert isinstance(on_disk.train.x, LazyArray)
     assert (on_disk.fingerprint, on_disk.preprocessing) == (in_memory.fingerprint, in_memory.preprocessing)
@@ -189,7 +193,7 @@ def test_folder_on_disk_equals_folder_in_memory(tmp_path, cache, monkeypatch):
 
 
 def test_store_indexes_like_an_array_from_many_threads(monkeypatch):
-    monkeypatch.setattr(folders, "_IN_MEMORY", 1000)
+    monkeypatch.setattr(store, "_IN_MEMORY", 1000)
     x = np.random.default_rng(0).random((50, 3, 2))
     stored = store_array(np.array_split(x, 7))
     indices = [3, -1, slice(None), slice(45, 99), slice(40, 2, -3), slice(0, 0), [5, 6, 7, 7, 0, -2], np.array([49])]
@@ -204,7 +208,7 @@ def test_store_indexes_like_an_array_from_many_threads(monkeypatch):
 
 
 def test_store_memory_is_bounded(monkeypatch):
-    monkeypatch.setattr(folders, "_IN_MEMORY", 1_000_000)
+    monkeypatch.setattr(store, "_IN_MEMORY", 1_000_000)
     tracemalloc.start()
     stored = store_array(np.full((10, 10_000), k, np.uint8) for k in range(200))
     assert stored[[1999, 10]][:, 0].tolist() == [199, 1]

@@ -41,14 +41,14 @@ def twins(kind):
         "16 bits": (Image.fromarray(wide), "PNG", {}, grey),
         "16 bits, big-endian": (Image.fromarray(wide.astype(">u2")), "TIFF", {}, grey),
         "16 bits, pgm": (Image.fromarray(wide), "PPM", {}, grey),
-        "16 bits, nearly black": (Image.fromarray(wide // 257), "PNG", {}, Image.new("L", (40, 30))),
+        "8 bits in 16": (Image.fromarray(wide // 257), "PNG", {}, grey),
         "float": (Image.fromarray(np.asarray(grey, np.float32) / 255), "TIFF", {}, grey),
         "webp": (colour, "WEBP", {"lossless": True}, colour),
     }[kind]
 
 
 KINDS = ["grey", "one bit", "palette", "transparent palette", "opaque alpha", "grey alpha", "cut out", "cmyk"]
-KINDS += ["16 bits", "16 bits, big-endian", "16 bits, pgm", "16 bits, nearly black", "float", "webp"]
+KINDS += ["16 bits", "16 bits, big-endian", "16 bits, pgm", "8 bits in 16", "float", "webp"]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -95,7 +95,7 @@ def test_any_aspect(size):
     assert (RGB.read(Image.new("RGB", size, (9, 80, 200))) == (9, 80, 200)).all()
 
 
-@pytest.mark.parametrize("side", [9_000, 60_000])
+@pytest.mark.parametrize("side", [13_000, 60_000])
 def test_pixel_limit_is_read_from_the_header(side, tmp_path, monkeypatch):
     Image.new("L", (1, 1)).save(tmp_path / "a.png")
     png = bytearray((tmp_path / "a.png").read_bytes())
@@ -103,7 +103,7 @@ def test_pixel_limit_is_read_from_the_header(side, tmp_path, monkeypatch):
     png[29:33] = struct.pack(">I", zlib.crc32(png[12:29]))
     (tmp_path / "a.png").write_bytes(png)
     monkeypatch.setattr(ImageFile.ImageFile, "load", lambda self: pytest.fail("decoded"))
-    with pytest.raises(ValueError, match="limit of 80,000,000 pixels"):
+    with pytest.raises(ValueError, match="limit of 160,000,000 pixels"):
         RGB.read(tmp_path / "a.png")
 
 
@@ -137,9 +137,9 @@ def test_scale_is_decided_for_the_whole_batch():
 @pytest.mark.parametrize(
     ("x", "message"),
     [
-        (noise(2, 16, 16) / 127.5 - 1, "takes pixels"),
-        (noise(2, 16, 16) / 100, "takes pixels"),
-        (noise(2, 16, 16) * 4.0, "takes pixels"),
+        (noise(2, 16, 16) / 127.5 - 1, "another scale"),
+        (noise(2, 16, 16) / 100, "another scale"),
+        (noise(2, 16, 16) * 4.0, "another scale"),
         (np.full((2, 16, 16), np.nan), "NaN"),
         (noise(2, 256), "takes images"),
         (noise(2, 16, 16, 7), "channel"),
@@ -161,9 +161,9 @@ def test_bad_arrays(x, message):
         {"crop": 0},
         {"interpolation": "Cubic"},
         {"dtype": "int8"},
-        {"limits": (2, 1)},
-        {"limits": ()},
-        {"spread": -1},
+        {"pixel_range": (2, 1)},
+        {"pixel_range": ()},
+        {"white": 7},
     ],
 )
 def test_bad_settings(options):
@@ -172,7 +172,7 @@ def test_bad_settings(options):
 
 
 def test_json_round_trip():
-    for to in Preprocessing((8, 9, 3), (0.1, 0.2, 1 / 3), (0.5,), 0.95, limits=(0, 9)), Preprocessing((2,)):
+    for to in Preprocessing((8, 9, 3), (0.1, 0.2, 1 / 3), (0.5,), 0.95, pixel_range=(0, 9)), Preprocessing((2,)):
         back = Preprocessing(**json.loads(json.dumps(asdict(to), allow_nan=False)))
         assert back == to and hash(back) == hash(to)
 
@@ -200,4 +200,11 @@ def test_normalize_survives_a_deviation_too_small_to_invert():
 def test_fields_of_format_version_1():
     saved = {"shape": [8, 8, 1], "mean": [0.5], "std": [0.2], "crop": 0.9, "interpolation": "bilinear"}
     saved |= {"dtype": "uint8", "white": 1, "limits": [0.0, 255.0], "spread": 200.0}
-    assert json.loads(json.dumps(asdict(Preprocessing(**saved)))) == saved
+    to = Preprocessing.from_stored(saved)
+    assert to == Preprocessing((8, 8, 1), (0.5,), (0.2,), 0.9, "bilinear", pixel_range=(0, 1), legacy=True)
+    assert to == Preprocessing(**saved) == Preprocessing.from_stored(json.loads(json.dumps(asdict(to))))
+    assert Preprocessing.from_stored(saved | {"dtype": "float32", "limits": [-2, 3]}).pixel_range == (-2, 3)
+    every = np.arange(2**16, dtype=np.uint16).reshape(-1, 8, 8, 1)
+    for white in 255, 65535:
+        to = Preprocessing.from_stored(saved | {"white": white, "crop": 1.0})
+        np.testing.assert_array_equal(to.conform(every), every >> 8)

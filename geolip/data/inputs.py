@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['read_inputs']
 
-# %% ../../nbs/internals/data/inputs.ipynb #c02
+# %% ../../nbs/internals/data/inputs.ipynb #74f1b217
 import math
 import os
 from collections.abc import Iterator
@@ -19,10 +19,12 @@ from torch import Tensor
 
 from ..checks import check_count
 from .arrays import open_arrays, pick_samples
-from .folders import decode, find_files
-from .preprocessing import Preprocessing, as_array, as_samples, chunks
+from .decoding import decode
+from .folders import find_files
+from .preprocessing import Preprocessing
+from .store import as_array, as_samples, chunks
 
-# %% ../../nbs/internals/data/inputs.ipynb #c04
+# %% ../../nbs/internals/data/inputs.ipynb #7e79a3a0
 def _as_batch(array: Any, to: Preprocessing) -> np.ndarray:
     x, channels = as_array(array), to.shape[-1]
     if not to.is_image:
@@ -37,57 +39,70 @@ def _as_batch(array: Any, to: Preprocessing) -> np.ndarray:
     return as_samples(x[None] if single else x)
 
 
-def _array_samples(name: str, array: Any, to: Preprocessing) -> Iterator[tuple[str, np.ndarray]]:
-    try:
-        x = _as_batch(array, to)
-        convert = to.converter(x)
-    except ValueError as error:
-        raise ValueError(f"{name}: {error}") from None
-    samples = (sample for batch in chunks(x, to.shape) for sample in convert(batch))
-    return ((f"{name}[{k}]", sample) for k, sample in enumerate(samples))
-
-
-def _samples(items: list[Any], to: Preprocessing, skipped: list[tuple[str, str]]) -> Iterator[tuple[str, np.ndarray]]:
-    for are_files, group in groupby(enumerate(items), key=lambda pair: isinstance(pair[1], str)):
-        if are_files:
-            for paths, batch in decode([path for _, path in group], to, skipped):
-                yield from zip(paths, batch, strict=True)
+def _samples(items: list[Any], to: Preprocessing) -> Iterator[tuple[str, np.ndarray | str]]:
+    for pictures, group in groupby(enumerate(items), key=lambda pair: isinstance(pair[1], str | Image.Image)):
+        if pictures:
+            some = dict(group)
+            names = (p if isinstance(p, str) else getattr(p, "filename", "") or f"image[{k}]" for k, p in some.items())
+            yield from zip(map(str, names), decode(list(some.values()), to), strict=True)
             continue
         for k, item in group:
-            if isinstance(item, Image.Image):
-                yield getattr(item, "filename", "") or f"image[{k}]", to.read(item)
-            elif isinstance(item, Path):
-                yield from _array_samples(str(item), pick_samples(open_arrays(item)), to)
-            else:
-                yield from _array_samples("array" if len(items) == 1 else f"array{k}", item, to)
+            name = str(item) if isinstance(item, Path) else "array" if len(items) == 1 else f"array{k}"
+            array = pick_samples(open_arrays(item)) if isinstance(item, Path) else item
+            try:
+                convert = to.converter(x := _as_batch(array, to))
+            except ValueError as error:
+                raise ValueError(f"{name}: {error}") from None
+            samples = (sample for batch in chunks(x, to.shape) for sample in convert(batch))
+            yield from ((f"{name}[{row}]", sample) for row, sample in enumerate(samples))
 
-# %% ../../nbs/internals/data/inputs.ipynb #c05
-def read_inputs(
-    inputs: Any,  # An image file, folder, PIL image, array, tensor, .npy or .npz file, or a list of those
-    preprocessing: Preprocessing,
-    batch_size: int = 256,
-    *,
-    skipped: list[tuple[str, str]] | None = None,  # Each unreadable file is added to this list, with the reason
-) -> Iterator[tuple[list[str], np.ndarray]]:
-    "The names and stored samples of `inputs`, a batch at a time."
-    check_count("batch_size", batch_size)
-    alone = isinstance(inputs, str | os.PathLike | Image.Image) or hasattr(inputs, "__array__")
+
+def _items(inputs: Any, to: Preprocessing) -> list[Any]:
+    "`inputs` as a list, in which a string is an image file and a `Path` is a file of arrays."
+    alone = isinstance(inputs, str | os.PathLike | Image.Image)
+    alone = alone or (hasattr(inputs, "__array__") and as_array(inputs).dtype.kind not in "UO")
     if not (given := [inputs] if alone else list(inputs)):
         raise ValueError("there are no inputs: the list is empty")
-    items: list[Any] = []  # a string is an image file, and a Path a file of arrays
+    items: list[Any] = []
+    missing: list[str] = []
     for item in [given] if all(isinstance(item, list | int | float) for item in given) else given:
         if not isinstance(item, str | os.PathLike):
             items.append(item)
-        elif not os.path.exists(path := os.path.expanduser(item)):
-            raise FileNotFoundError(f"no such file or folder: {path}")
-        elif not os.path.isdir(path):
+        elif not os.path.isdir(path := os.path.expanduser(item)):
+            missing += [] if os.path.exists(path) else [path]
             items.append(Path(path) if path.lower().endswith((".npy", ".npz")) else path)
         elif files := find_files(path):
             items += files
         else:
             raise ValueError(f"no images in {path}")
+    if len(missing) == len(items) or (missing and not to.is_image):
+        raise FileNotFoundError(f"no such file or folder: {missing[0]}")
     if any(isinstance(item, str | Image.Image) for item in items):
-        preprocessing.check_reads_files()
-    samples = _samples(items, preprocessing, [] if skipped is None else skipped)
-    batches = iter(lambda: list(islice(samples, batch_size)), [])
-    return (([name for name, _ in batch], np.stack([sample for _, sample in batch])) for batch in batches)
+        to.check_reads_files()
+    return items
+
+
+def read_inputs(
+    inputs: Any,  # An image file, folder, PIL image, array, tensor, .npy or .npz file, or a list of those
+    preprocessing: Preprocessing,
+    batch_size: int = 256,
+    **old: Any,
+) -> Any:
+    "Batches of names, stored samples and errors. An error is None, or says why that sample is only zeros."
+    check_count("batch_size", batch_size)
+    samples = _samples(_items(inputs, preprocessing), preprocessing)
+    blank = np.zeros(preprocessing.shape, preprocessing.dtype)
+
+    def batches() -> Iterator[tuple[list[str], np.ndarray, list[str | None]]]:
+        while batch := list(islice(samples, batch_size)):
+            x = np.stack([blank if isinstance(sample, str) else sample for _, sample in batch])
+            yield [name for name, _ in batch], x, [sample if isinstance(sample, str) else None for _, sample in batch]
+
+    def readable() -> Any:
+        for names, x, errors in batches():
+            if old["skipped"] is not None:
+                old["skipped"] += [(name, error) for name, error in zip(names, errors, strict=True) if error]
+            if rows := [k for k, error in enumerate(errors) if not error]:
+                yield [names[k] for k in rows], x[rows]
+
+    return readable() if old else batches()
