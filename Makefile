@@ -6,7 +6,7 @@ ONE_THREAD = OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
 WORKERS ?= 2
 BIN = $(VENV)/bin
 
-.PHONY: train test test-slow lint export docs lab
+.PHONY: train test test-slow lint export docs stills lab
 
 train: $(VENV)/.runtime  ## train on the bundled sample, into the next free runs/N; runs/latest points to it
 	@n=1; while [ -e runs/$$n ]; do n=$$((n + 1)); done; \
@@ -30,6 +30,9 @@ export: $(VENV)/.dev  ## write geolip/ and README.md from the notebooks
 
 docs: $(VENV)/.dev
 	$(BIN)/python scripts/build_docs.py
+
+stills: $(VENV)/.dev  ## store a picture of each interactive figure, in all notebooks or in NBS=...
+	$(BIN)/python scripts/draw_stills.py $(NBS)
 
 lab: $(VENV)/.dev
 	$(BIN)/jupyter lab nbs

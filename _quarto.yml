@@ -14,8 +14,8 @@ format:
       margin-width: 200px
     include-in-header:
       text: |
-        <link rel="icon" href="site/icon.svg">
-        <script defer src="site/explorer.js"></script>
+        <link rel="icon" href="/site/icon.svg">
+        <script defer src="/site/explorer.js"></script>
 
 website:
   search: true

@@ -1,7 +1,7 @@
 """Build the site into `_docs/`: nbdev prepares the notebooks, and Quarto renders them.
 
-    python scripts/build_docs.py                 # everything
-    python scripts/build_docs.py 01 50 api       # a quick look at the pages whose file names start like this
+    python scripts/build_docs.py                       # everything
+    python scripts/build_docs.py tutorial/01 api       # a quick look at the pages whose paths in nbs/ start like this
 
 This stands in for `nbdev_docs`, which hides exported source, drops the prose under a notebook's title, and links every
 name to a repository URL. Only notebooks with an `#| exec_doc` cell are run; the rest show their stored outputs.
@@ -20,7 +20,7 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from importlib.resources import files
+from itertools import groupby
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
@@ -32,27 +32,19 @@ from nbdev import processors
 from nbdev.frontmatter import FrontmatterProc
 from nbdev.process import NBProcessor
 
+from geolip.viz.interactive import page_script
+
 ROOT = Path(__file__).resolve().parent.parent
 NBS = ROOT / "nbs"
-SECTIONS = {  # the lowest notebook number of each
-    0: "The parts of GeoLIP",
-    9: "TetherGate",
-    12: "Losses and models",
-    19: "Data",
-    27: "Training",
-    45: "TetherGate at work",
-    50: "Figures to play with",
-    60: "The geometry report",
-    70: "How-tos",
-    90: "The evidence",
-}
+FOLDERS = ["tutorial", "guides", "evidence", "internals"]  # in the sidebar's order
+HEADINGS = {"viz": "Figures", "train": "Training"}  # where a folder's name would not do
 NO_QUARTO = """Building the site needs Quarto, and there is no `quarto` on PATH. Install it in one of these ways:
   - from https://quarto.org/docs/get-started/
   - conda install -c conda-forge quarto   (and keep that environment activated)
   - .ci/install-docs-tools                (Debian, with micromamba)"""
 
 TITLE = re.compile(r"\A(# (.+)\n*(?:>.*\n?)*)")
-RAW_HTML = re.compile(r"\A```\{=html\}\n(.*)\n```\s*\Z", re.DOTALL)
+EXEC_DOC = re.compile(r"^#\| *exec_doc", re.MULTILINE)
 SRCDOC = re.compile(r'\A<iframe ([^>]*) srcdoc="([^"]*)"></iframe>\Z')
 # Fenced code, headings and links are matched first, so that a name inside one of them is passed over.
 MENTION = re.compile(r"^```(?s:.*?)^```|^#.*|\[[^\]]*\]\([^)]*\)|`(?:geolip\.)?(\w+)(?:\(\))?`", re.MULTILINE)
@@ -62,7 +54,7 @@ MENTION = re.compile(r"^```(?s:.*?)^```|^#.*|\[[^\]]*\]\([^)]*\)|`(?:geolip\.)?(
 class Page:
     "A notebook, as the rest of the site refers to it."
 
-    file: str
+    file: str  # Its path in nbs/
     title: str
     module: str | None
 
@@ -72,16 +64,46 @@ class Page:
         if not (title := TITLE.match(cells[0].source)):
             raise ValueError(f"{path.name} must start with a `# Title` cell")
         modules = [m[1] for cell in cells if (m := re.match(r"#\| *default_exp +(\S+)", cell.source))]
-        return cls(path.name, title[2], modules[0] if modules else None)
+        return cls(path.relative_to(NBS).as_posix(), title[2], modules[0] if modules else None)
 
     @property
     def html(self) -> str:
-        return re.sub(r"^\d+_", "", Path(self.file).stem).lower() + ".html"
+        return re.sub(r"(^|/)\d+_", r"\1", self.file).removesuffix(".ipynb").lower() + ".html"
 
     @property
-    def section(self) -> str | None:
-        number = re.match(r"\d+", self.file)
-        return SECTIONS[max(low for low in SECTIONS if low <= int(number[0]))] if number else None
+    def folders(self) -> tuple[str, ...]:
+        return Path(self.file).parent.parts
+
+    @property
+    def order(self) -> tuple[int, tuple[str, ...], str]:
+        return FOLDERS.index(self.folders[0]) if self.folders else -1, self.folders, self.file
+
+
+def heading(folder: str) -> str:
+    return HEADINGS.get(folder, folder.capitalize())
+
+
+def notebooks() -> list[Path]:
+    return sorted(path for path in NBS.rglob("[!_.]*.ipynb") if ".ipynb_checkpoints" not in path.parts)
+
+
+def html_of(output: dict[str, Any]) -> str:
+    "The HTML that a cell's output shows, if any."
+    return "".join(output.get("data", {}).get("text/html", ""))
+
+
+def process(nb: Any, folder: Path, steps: list[Any]) -> None:
+    "Run the imports, exports and `#| exec_doc` cells of `nb`, if it has any of the last, and then apply `steps`."
+    os.chdir(folder)
+    nb.has_docs_ = any(EXEC_DOC.search(cell.source) for cell in nb.cells)
+    this = sys.modules["__main__"]
+    try:
+        NBProcessor(
+            nb=nb, procs=[processors.populate_language, *[processors.exec_show_docs] * nb.has_docs_, *steps]
+        ).process()
+    finally:
+        sys.modules["__main__"] = this  # IPython puts its own there, where the worker could not find its next job
+    nb.metadata.pop("widgets", None)
 
 
 def defined_in(cell: Any) -> list[str]:
@@ -117,48 +139,37 @@ class Presenter:
         elif cell.directives_.keys() & {"export", "exports", "exporti"}:
             self._show_source(cell)
         for output in cell.get("outputs", []):
-            self._hold_html(output.get("data", {}))
+            self._hold_html(output)
 
     def _link(self, mention: re.Match[str]) -> str:
         home = self.homes.get(mention[1])
-        return mention[0] if home in (None, self.page) else f"[{mention[0]}]({home.file}#src-{mention[1]})"
+        return mention[0] if home in (None, self.page) else f"[{mention[0]}](/{home.file}#src-{mention[1]})"
 
     def _show_source(self, cell: Any) -> None:
         public = [name for name in defined_in(cell) if self.homes.get(name) == self.page]
-        links = " ".join(f"[[{name}](api.qmd#{name})]{{#src-{name}}}" for name in public)
+        links = " ".join(f"[[{name}](/api.qmd#{name})]{{#src-{name}}}" for name in public)
         path = f"geolip/{self.page.module}".replace(".", "/")
         cell.source = f"::: {{.exported}}\n{path}.py {links}\n\n``````python\n{cell.source}\n``````\n:::"
         cell.cell_type = "markdown"
         del cell["outputs"], cell["execution_count"]
 
-    def _hold_html(self, data: dict[str, Any]) -> None:
+    def _hold_html(self, output: dict[str, Any]) -> None:
         "Keep HTML outputs from Quarto, which is slow on large ones and would load RequireJS from another host."
-        raw = RAW_HTML.match("".join(data.get("text/markdown", "")))
-        if markup := raw[1] if raw else "".join(data.get("text/html", "")):
-            data.clear()
-            data["text/markdown"] = [f"```{{=html}}\n<!--held {len(self.held)}-->\n```"]
+        if markup := html_of(output):
+            output["data"] = {"text/markdown": [f"```{{=html}}\n<!--held {len(self.held)}-->\n```"]}
             self.held.append(markup)
 
 
 def prepare(page: Page, homes: dict[str, Page], project: Path) -> list[str]:
     "Write `page` into `project` for Quarto, and return the HTML outputs that were held back from it."
-    os.chdir(NBS)
     nb = read_nb(NBS / page.file)
-    _, heading, _, opening = TITLE.split(nb.cells[0].source)
-    summary = " ".join(line.lstrip("> ") for line in heading.splitlines()[1:]).strip()
+    _, head, _, opening = TITLE.split(nb.cells[0].source)
+    summary = " ".join(line.lstrip("> ") for line in head.splitlines()[1:]).strip()
     title = f"# {page.title}\n\n> {summary}" if summary else f"# {page.title}"
     nb.cells[:1] = [mk_cell(title, "markdown"), mk_cell(opening, "markdown")]
     presenter = Presenter(page, homes)
-    steps = [FrontmatterProc, processors.populate_language, processors.strip_ansi, processors.hide_line]
-    nb.has_docs_ = any(re.search(r"^#\| *exec_doc", cell.source, re.MULTILINE) for cell in nb.cells)
-    if nb.has_docs_:
-        steps.append(processors.exec_show_docs)
-    this = sys.modules["__main__"]
-    try:
-        NBProcessor(nb=nb, procs=[*steps, processors.clean_magics, presenter]).process()
-    finally:
-        sys.modules["__main__"] = this  # IPython puts its own there, where the worker could not find its next job
-    nb.metadata.pop("widgets", None)
+    steps = [FrontmatterProc, processors.strip_ansi, processors.hide_line, processors.clean_magics, presenter]
+    process(nb, (NBS / page.file).parent, steps)
     write_nb(nb, project / page.file)
     return presenter.held
 
@@ -172,14 +183,17 @@ def unframe(markup: str, path: Path) -> str:
     return f'{link}<iframe {frame[1]} loading="lazy" src="{path.name}"></iframe>'
 
 
-def sidebar(pages: list[Page]) -> dict[str, Any]:
-    "Quarto's sidebar: the home page, the notebooks in order under their sections, and the API."
-    contents: list[Any] = [{"text": "Start here", "href": p.file} for p in pages if p.file == "index.ipynb"]
-    for section in SECTIONS.values():
-        if members := [page.file for page in pages if page.section == section]:
-            contents.append({"section": section, "contents": members})
-    contents += [page.file for page in pages if page.section is None and page.file != "index.ipynb"]
-    return {"website": {"sidebar": {"contents": [*contents, "api.qmd"]}}}
+def sidebar(pages: list[Page], depth: int = 0) -> list[Any]:
+    "The contents of Quarto's sidebar: the notebooks in order, in a section for each folder."
+    contents: list[Any] = []
+    for folder, members in groupby(pages, lambda page: page.folders[depth : depth + 1]):
+        if folder:
+            contents.append({"section": heading(*folder), "contents": sidebar(list(members), depth + 1)})
+        else:
+            contents += [
+                {"text": "Start here" if p.file == "index.ipynb" else p.title, "href": p.file} for p in members
+            ]
+    return contents
 
 
 def api_page(homes: dict[str, Page]) -> str:
@@ -191,9 +205,9 @@ def api_page(homes: dict[str, Page]) -> str:
         "toc-depth": 3,
     }
     parts, section = [f"---\n{yaml.safe_dump(header)}---"], None
-    for name, page in sorted(homes.items(), key=lambda item: item[1].file):
-        if page.section != section:
-            section = page.section
+    for name, page in sorted(homes.items(), key=lambda item: item[1].order):
+        if heading(page.folders[-1]) != section:
+            section = heading(page.folders[-1])
             parts.append(f"## {section}")
         taught = f"[Taught in [{page.title}]({page.file}#src-{name}).]{{.taught}}"
         parts += [f"### {name} {{#{name}}}", taught, describe(name, page.module)]
@@ -201,7 +215,7 @@ def api_page(homes: dict[str, Page]) -> str:
 
 
 def build(only: list[str], out: Path, workers: int) -> None:
-    pages = [Page.read(path) for path in sorted(NBS.glob("[!_.]*.ipynb"))]
+    pages = sorted(map(Page.read, notebooks()), key=lambda page: page.order)
     if clashes := [name for name, count in Counter(page.html for page in pages).items() if count > 1]:
         raise ValueError(f"two notebooks would both become {clashes[0]}; rename one")
     by_module = {page.module: page for page in pages}
@@ -212,8 +226,9 @@ def build(only: list[str], out: Path, workers: int) -> None:
         project = Path(scratch) / "nbs"
         shutil.copytree(NBS, project, ignore=shutil.ignore_patterns("*.ipynb", ".*", "__pycache__"))
         shutil.copy(ROOT / "_quarto.yml", scratch)
-        (project / "site/plotly.min.js").write_bytes((files("plotly") / "package_data/plotly.min.js").read_bytes())
-        (project / "sidebar.yml").write_text(yaml.safe_dump(sidebar(pages)), encoding="utf-8")
+        (project / "site/figures.js").write_text(page_script(), encoding="utf-8")
+        navigation = {"website": {"sidebar": {"contents": [*sidebar(pages), "api.qmd"]}}}
+        (project / "sidebar.yml").write_text(yaml.safe_dump(navigation), encoding="utf-8")
         (project / "api.qmd").write_text(api_page(homes if not only or "api" in only else {}), encoding="utf-8")
 
         os.environ["GEOLIP_STATIC_FIGURES"] = "1"
@@ -233,7 +248,7 @@ def build(only: list[str], out: Path, workers: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("only", nargs="*", help="build just the pages whose file names start with one of these")
+    parser.add_argument("only", nargs="*", help="build just the pages whose paths in nbs/ start with one of these")
     parser.add_argument("--workers", type=int, default=min(4, os.cpu_count() or 1), help="notebooks to run at once")
     args = parser.parse_args()
     if not shutil.which("quarto"):

@@ -28,7 +28,7 @@ def chromium():
 
 
 @contextmanager
-def watched_page(browser, origin, width=1400):
+def watched_page(browser, origin, width=1280, touch=False):
     "A page, and its growing list of faults. A request to anywhere but `origin` is stopped and counts as one."
     faults = []
 
@@ -39,7 +39,8 @@ def watched_page(browser, origin, width=1400):
         faults.append(f"outside request: {route.request.url}")
         route.abort()
 
-    context = browser.new_context(base_url=origin, viewport={"width": width, "height": 900}, service_workers="block")
+    screen = {"viewport": {"width": width, "height": 900}, "has_touch": touch, "is_mobile": touch}
+    context = browser.new_context(base_url=origin, service_workers="block", **screen)
     context.route(outside, stop)
     context.set_default_timeout(60_000)
     page = context.new_page()

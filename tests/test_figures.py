@@ -108,6 +108,17 @@ def test_class_names_stay_text(n_classes):
     assert not set("<>$%") & set("".join([*hovers, *(dots.name for dots in figure.data)]))
 
 
+@pytest.mark.parametrize("n_classes", [3, 30])
+def test_each_sampled_dot_carries_its_own_name_and_class(n_classes):
+    emb, labels = torch.randn(200, 3), torch.arange(200) % n_classes
+    figure = plot_sphere(emb, labels, max_points=120, names=[f"<{i}>.jpg" for i in range(200)])
+    assert sum(len(dots.x) for dots in figure.data[1:]) == 120
+    for dots in figure.data[1:]:
+        for point, text, label in zip(places(figure, dots.name), dots.hovertext, dots.customdata, strict=True):
+            row = (unit(emb) @ point).argmax()
+            assert (text, label) == (f"&lt;{row}&gt;.jpg (class {row % n_classes})", row % n_classes)
+
+
 def test_starts():
     explorer = move(explore_starts(), n=12, seed=3)
     for name in "xavier", "orthogonal", "repulsion":
@@ -355,6 +366,7 @@ def test_figures_leave_everything_as_it_was_and_label_their_axes(core, name, dty
         (lambda: plot_sphere(torch.eye(3), [0, 1, 2], ["a"]), "classes has 1 names"),
         (lambda: plot_sphere(torch.eye(3), [0.5, 1.5, 2.5]), "labels must be 3 whole numbers"),
         (lambda: plot_sphere(torch.eye(3), anchors=torch.eye(4)), "anchors must have 3 columns"),
+        (lambda: plot_sphere(torch.eye(3), names=["a"]), "names must have one entry for each of the 3 rows"),
         (lambda: explore_constellation(torch.eye(3)), "must be a module or a Run"),
         (lambda: explore_phases(RelayLayer(16), torch.ones(2, 16)), "x must be one row"),
         (lambda: explore_depth(layers=[nn.Linear(64, 3)], depth=1), "must return a tensor of the shape"),

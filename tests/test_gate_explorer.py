@@ -25,6 +25,7 @@ def opened():
 @pytest.fixture
 def explorer(opened):
     opened.preset.value = "tethered"
+    moved(opened, picture="with thresholds", step=STEPS)
     return opened
 
 
@@ -63,6 +64,20 @@ def preset(explorer, name):
     explorer.preset.value = name
     assert explorer.figure.layout.title.text, "a preset says what to look for"
     return explorer.figure
+
+
+def test_it_opens_with_two_gates_and_three_controls():
+    explorer = explore_gate()
+    assert [text.partition(":")[0] for text in headings(explorer.figure)] == ["<b>free gate</b>", "<b>TetherGate</b>"]
+    _, main, more, *_ = explorer.widget.children
+    assert main.children == tuple(explorer.controls[name] for name in ("wd", "push", "drift"))
+    assert more.selected_index is None and len(more.children[0].children) == len(explorer.controls) - 3
+
+
+def test_a_preset_restores_its_scenario_and_leaves_the_picture(explorer):
+    moved(explorer, push=0.0, beta=12, step=40)
+    preset(explorer, "collapse")
+    assert explorer.values == dataclasses.asdict(GateScenario(wd=0)) | {"picture": "with thresholds", "step": 40}
 
 
 def test_collapse_leaves_only_the_floor(explorer):
@@ -130,7 +145,7 @@ def test_each_control_does_what_the_notebook_says(explorer, values, read, expect
 
 
 def test_every_setting_has_a_control_whose_ends_can_be_drawn(explorer):
-    assert set(explorer.controls) == {field.name for field in dataclasses.fields(GateScenario)} | {"step"}
+    assert set(explorer.controls) == {field.name for field in dataclasses.fields(GateScenario)} | {"step", "picture"}
     for end in 0, -1:
         figure = explorer.draw(**{name: widget.options[end][1] for name, widget in explorer.controls.items()})
         assert all(np.isfinite(t.y).all() for t in figure.data if t.name != "anchor")

@@ -5,7 +5,6 @@ import re
 import numpy as np
 import pytest
 import torch
-from IPython.core.formatters import DisplayFormatter
 
 from geolip.viz import interactive
 from geolip.viz.interactive import Control, Explorer, new_figure, show
@@ -28,24 +27,40 @@ def make(draw=draw, **options):
 
 
 def content(markup):
-    return json.loads(re.search(r'<script type="application/json">(.*?)</script>', markup)[1])
+    "What a page is given, with the shared parts of its figures put back."
+    page = json.loads(re.search(r'<script type="application/json">(.*?)</script>', markup)[1])
+
+    def expand(node):
+        return json.loads(json.dumps(node), object_hook=lambda d: expand(page["pool"][d["$"]]) if "$" in d else d)
+
+    return page | {"figures": expand(page["figures"])}
+
+
+def array(encoded):
+    return np.frombuffer(base64.b64decode(encoded["bdata"]), encoded["dtype"])
 
 
 def messages(explorer):
-    "What the widget sends to the browser from now on."
+    "The figures that the browser is sent from now on."
     sent = []
-    names = ["_py2js_update", "_py2js_restyle", "_py2js_relayout", "_py2js_addTraces", "_py2js_deleteTraces"]
-    explorer.figure.observe(lambda change: change.new and sent.append(change.new), names)
+    explorer.widget.children[-2].observe(lambda change: sent.append(json.loads(change.new)), "figure")
     return sent
 
 
-def test_a_change_is_one_message_with_only_what_changed():
+@pytest.fixture
+def displayed(monkeypatch):
+    shown = []
+    monkeypatch.setattr(interactive, "display", lambda thing, raw=False: shown.append(thing))
+    return shown
+
+
+def test_a_change_is_one_message_and_stays_in_the_widgets_state():
     explorer = make()
     sent = messages(explorer)
     explorer.controls["power"].value = 3
     np.testing.assert_allclose(explorer.figure.data[1].y, X**3)
-    np.testing.assert_allclose(explorer.figure.data[0].y, X)
-    assert [(list(message["style_data"]), message["layout_data"]) for message in sent] == [(["y"], {})]
+    np.testing.assert_allclose([array(trace["y"]) for trace in sent[0]["data"]], [X, X**3])
+    assert sent == [json.loads(explorer.widget.children[-2].get_state()["figure"])]  # what a reloaded browser gets
 
 
 def test_what_a_drawing_leaves_out_is_removed():
@@ -58,19 +73,20 @@ def test_what_a_drawing_leaves_out_is_removed():
     assert not explorer.figure.layout.annotations
 
 
-def test_a_turned_camera_stays_turned():
-    def globe(power, marked):
-        figure = new_figure(specs=[[{"type": "scene"}]]).add_scatter3d(x=[0], y=[0], z=[power])
-        return figure.update_scenes(camera_eye={"x": 1, "y": 1, "z": 1})
-
-    explorer = make(globe)
-    explorer.figure.layout.scene.camera.eye.x = -2
-    explorer.controls["power"].value = 5
-    assert (explorer.figure.layout.scene.camera.eye.x, explorer.figure.data[0].z[0]) == (-2, 5)
+def test_play_moves_its_slider_and_follows_it():
+    explorer = Explorer(
+        lambda power: draw(power, False), {"power": Control("power", [2, 4, 8], 4, play=True)}, caption=""
+    )
+    slider, play = explorer.widget.children[0].children
+    assert (play.value, play.max) == (1, 2)
+    play.value = 2
+    np.testing.assert_allclose(explorer.figure.data[1].y, X**8)
+    slider.value = 2
+    assert play.value == 0
 
 
 def test_a_preset_draws_once_and_is_lit_only_while_it_holds():
-    explorer = make(presets={"odd": {"power": 7, "marked": True}, "plain": {}})
+    explorer = make(presets={"odd": {"power": 7, "marked": True}, "plain": {"power": 2, "marked": False}})
     assert explorer.preset.value == "plain"
     sent = messages(explorer)
     explorer.preset.value = "odd"
@@ -82,8 +98,8 @@ def test_a_preset_draws_once_and_is_lit_only_while_it_holds():
 
 
 def test_an_error_in_draw_reaches_the_caller_and_the_explorer_recovers():
-    explorer = make(lambda power, marked: draw(power, marked).add_bar() if power == 3 else draw(power, marked))
-    with pytest.raises(ValueError, match="same traces"):
+    explorer = make(lambda power, marked: draw(power, marked).update_layout(width=-1 if power == 3 else None))
+    with pytest.raises(ValueError, match="width"):
         explorer.controls["power"].value = 3
     explorer.controls["power"].value = 4
     np.testing.assert_allclose(explorer.figure.data[1].y, X**4)
@@ -109,24 +125,15 @@ def test_bad_settings_are_named(build, cause):
         build()
 
 
-def test_the_grid_holds_each_setting_and_each_array_once():
+def test_the_grid_holds_every_combination_and_each_array_once():
     page = content(make().static_html())
-    powers = [int(page["controls"][0]["texts"][setting[0]]) for setting in page["settings"]]
-    assert sorted(powers) == [1, 1, 2, 2, 4, 4, 7, 7]  # the grid, the start, the preset, and one change to each
-    assert powers[0] == 2 and powers[dict(page["presets"])["odd"]] == 7
-    column = page["moving"].index([1, "y"])
-    for power, row in zip(powers, page["rows"], strict=True):
-        stored = np.frombuffer(base64.b64decode(page["pool"][row[column]]["bdata"]), np.float32)
-        np.testing.assert_allclose(stored, X**power, atol=1e-7)
-    assert sum(isinstance(value, dict) and "bdata" in value for value in page["pool"]) == 4
-
-
-def test_values_named_alone_are_not_multiplied_into_the_grid():
-    controls = {"power": Control("power", range(1, 9), static=[1, 2], alone=[8])}
-    controls["marked"] = Control("marked", [False, True], static=[False], alone=[True])
-    page = content(Explorer(draw, controls, caption="").static_html())
-    assert sorted(page["settings"]) == [[0, 0], [0, 1], [1, 0], [7, 0]]
-    assert [control["stops"] for control in page["controls"]] == [[0, 1, 7], [0, 1]]
+    assert [control["texts"] for control in page["controls"]] == [["1", "2", "4", "7"], ["off", "on"]]
+    assert (page["start"], page["presets"]) == ([1, 0], [["odd", [3, 1]]])
+    settings = [(power, marked) for power in (1, 2, 4, 7) for marked in (False, True)]
+    for (power, marked), figure in zip(settings, page["figures"], strict=True):
+        np.testing.assert_allclose(array(figure["data"][1]["y"]), X**power, atol=1e-7)
+        assert ("annotations" in figure["layout"]) == marked
+    assert sum(isinstance(value, str) and len(value) > 2000 for value in page["pool"]) == 4
 
 
 def test_text_stays_text():
@@ -137,16 +144,16 @@ def test_text_stays_text():
     assert "<" not in explorer.widget.children[-1].value
 
 
-def test_it_is_a_widget_in_jupyter_and_a_grid_on_the_site(monkeypatch):
-    explorer = make()
-    assert "application/vnd.jupyter.widget-view+json" in DisplayFormatter().format(explorer)[0]
-    monkeypatch.setenv("GEOLIP_STATIC_FIGURES", "1")
-    assert len(content(DisplayFormatter().format(explorer)[0]["text/markdown"])["rows"]) == 8
+def test_it_is_a_widget_in_jupyter_a_grid_on_the_site_and_one_figure_for_a_still(monkeypatch, displayed):
+    (explorer := make())._ipython_display_()
+    assert displayed == [explorer.widget]
+    for mode, count in ("1", 8), ("still", 1):
+        monkeypatch.setenv("GEOLIP_STATIC_FIGURES", mode)
+        make()._ipython_display_()
+        assert len(content(displayed[-1]["text/html"])["figures"]) == count
 
 
-def test_show_carries_frames_to_the_site(monkeypatch):
-    shown = []
+def test_show_carries_frames_to_the_site(monkeypatch, displayed):
     monkeypatch.setenv("GEOLIP_STATIC_FIGURES", "1")
-    monkeypatch.setattr(interactive, "display", lambda bundle, raw: shown.append(bundle))
     show(draw(1, False).update(frames=[{"name": "next", "data": [{"type": "scatter", "y": [3, 4]}]}]))
-    assert content(shown[0]["text/markdown"])["frames"][0]["data"][0]["y"] == [3, 4]
+    assert content(displayed[0]["text/html"])["figures"][0]["frames"][0]["data"][0]["y"] == [3, 4]

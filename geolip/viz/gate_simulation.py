@@ -51,7 +51,7 @@ def _conditions(scenario: GateScenario) -> tuple[Tensor, list[float]]:
     harm = scenario.push + math.sqrt(1 - scenario.push**2) * noise
     return means[:, None] + scenario.spread * quantiles, harm.tolist()
 
-# %% ../../nbs/internals/viz/gate_simulation.ipynb #c08
+# %% ../../nbs/internals/viz/gate_simulation.ipynb #d53c85a3
 class GateSimulation(NamedTuple):
     "What happened to each of the three gates, by name."
 
@@ -78,15 +78,9 @@ def simulate_gates(scenario: GateScenario) -> GateSimulation:
     signals = {"free gate": signal, "TetherGate": signal, "its neighbour": signal + NEIGHBOUR_OFFSET}
     free, *tethered = gates = [TetherGate(scenario.beta, scenario.g_target, ema_momentum=0.8) for _ in signals]
     free.eval().floor.zero_()
-    floor: dict[str, Any] = {
-        "mode": scenario.mode,
-        "f_min": scenario.f_min,
-        "tau": 8.0,
-        "ramp_end": scenario.sleep + 25,
-    }
-    controller = GateController(
-        nn.ModuleList(tethered), STEPS, wd=scenario.wd, anchor=scenario.anchor, ramp_start=scenario.sleep, **floor
-    )
+    floor: dict[str, Any] = {"mode": scenario.mode, "f_min": scenario.f_min, "tau": 8.0}
+    floor |= {"ramp_start": scenario.sleep, "ramp_end": scenario.sleep + 25}
+    controller = GateController(nn.ModuleList(tethered), STEPS, wd=scenario.wd, anchor=scenario.anchor, **floor)
     optimizer = torch.optim.Adam([gate.theta for gate in gates], scenario.lr, fused=True)
     thetas, openings = [], []
     for harm, *batches in zip(harms, *signals.values(), strict=True):

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['sandbox', 'cpu_copy', 'find_layer', 'pick_rows', 'stops', 'unit_rows', 'as_labels', 'clusters', 'Projection',
-           'cell_borders', 'xyz', 'from_degrees', 'globe_figure', 'ball', 'dots', 'anchor_dots', 'curves', 'class_dots',
-           'plot_sphere']
+           'cell_borders', 'xyz', 'from_degrees', 'globe_figure', 'ball', 'dots', 'anchor_dots', 'curves', 'arcs',
+           'cells', 'unlisted', 'class_dots', 'plot_sphere']
 
 # %% ../../nbs/internals/viz/globe.ipynb #c02
 import copy
@@ -92,7 +92,7 @@ def clusters(n_rows: int, dim: int, n_classes: int, noise: float) -> tuple[Tenso
     labels, centres = torch.arange(n_rows) % n_classes, normalize(torch.randn(n_classes, dim))
     return normalize(centres[labels] + noise / dim**0.5 * torch.randn(n_rows, dim)), labels
 
-# %% ../../nbs/internals/viz/globe.ipynb #c10
+# %% ../../nbs/internals/viz/globe.ipynb #26b9241c
 class Projection:
     "The linear map to three dimensions that keeps the most of `emb`. Call it on any rows of the same width."
 
@@ -131,7 +131,7 @@ class Projection:
     def note(self, emb: Tensor | np.ndarray) -> str:
         "`describe` as small print to go under a title, or nothing if nothing is left out."
         lines = self.describe(emb).split("; ") if self.dim > 3 else []
-        return "".join(f'<br><span style="font-size:10px">{line}</span>' for line in lines)
+        return "".join(f'<br><span style="font-size:11px">{line}</span>' for line in lines)
 
 # %% ../../nbs/internals/viz/globe.ipynb #c14
 def cell_borders(
@@ -148,7 +148,7 @@ def cell_borders(
     long = angle(start, end) > 1e-6
     return slerp(start[long, None], end[long, None], torch.linspace(0, 1, 7)[:, None]).float()
 
-# %% ../../nbs/internals/viz/globe.ipynb #c18
+# %% ../../nbs/internals/viz/globe.ipynb #34facb7e
 def xyz(points: Tensor) -> dict[str, np.ndarray]:
     "`(..., 3)` points as the `x`, `y` and `z` of a trace."
     return dict(zip("xyz", points.detach().cpu().float().movedim(-1, 0).numpy(), strict=True))
@@ -172,28 +172,19 @@ def globe_figure(
         if specs:
             raise ValueError("give specs or beside, not both")
         specs = [[{"type": "scene", "rowspan": beside} if row == 0 else None, {}] for row in range(beside)]
-        options = {
-            "column_widths": [0.57, 0.43],
-            "horizontal_spacing": 0.09,
-            "vertical_spacing": 0.48 / beside,
-        } | options
+        gaps = {"horizontal_spacing": 0.09, "vertical_spacing": 0.48 / beside}
+        options = {"column_widths": [0.57, 0.43], **gaps, **options}
     specs = specs or [[{"type": "scene"} for _ in titles]]
     fig = new_figure(len(specs), len(specs[0]), specs=specs, subplot_titles=list(titles), **options)
-    axes = {
-        f"{name}axis": {"range": [-1.2, 1.2], "title": {"text": name}, "visible": False, "showspikes": False}
-        for name in "xyz"
-    }
-    tips = [
-        dict(zip("xyz", tip, strict=True), text=name, showarrow=False, font={"color": PALETTE[9]})
-        for name, tip in zip("xyz", (1.1 * torch.eye(3)).tolist(), strict=True)
-    ]
+    axes = {f"{name}axis": {"range": [-1.2, 1.2], "visible": False, "showspikes": False} for name in "xyz"}
+    tip = {"x": 0, "y": 0, "z": 0, "showarrow": False, "font": {"color": PALETTE[9]}}
+    tips = [tip | {name: 1.1, "text": name} for name in "xyz"]
     camera = {"eye": {"x": 1.65, "y": 0.45, "z": 0.5}, "projection": {"type": "orthographic"}}
-    fig.update_scenes(
-        aspectmode="manual", aspectratio=dict.fromkeys("xyz", 2.05), camera=camera, annotations=tips, **axes
-    )
+    size = {"aspectmode": "manual", "aspectratio": dict.fromkeys("xyz", 2.05)}
+    fig.update_scenes(camera=camera, annotations=tips, **size, **axes)
     return fig.update_layout(height=height, legend_itemsizing="constant", margin={"l": 10, "r": 10, "t": 60, "b": 50})
 
-# %% ../../nbs/internals/viz/globe.ipynb #c19
+# %% ../../nbs/internals/viz/globe.ipynb #3d44eccf
 def ball() -> go.Surface:
     "The globe itself, a little smaller than 1 so that what is drawn on it stays in view."
     grid = 0.985 * from_degrees(torch.linspace(-180, 180, 49), torch.linspace(-90, 90, 25)[:, None])
@@ -207,9 +198,8 @@ def dots(points: Tensor, name: str, text: Sequence[str] | None = None, **marker:
     "`(N, 3)` points, with plain `text` to show on hover. Keywords style the marker."
     hover = plain_text(name) if text is None else [plain_text(line) for line in text]
     marker = {"size": 2.5, "color": PALETTE[0]} | marker
-    return go.Scatter3d(
-        **xyz(points), mode="markers", name=plain_text(name), hovertext=hover, hoverinfo="text", marker=marker
-    )
+    told = {"name": plain_text(name), "hovertext": hover, "hoverinfo": "text"}
+    return go.Scatter3d(**xyz(points), mode="markers", marker=marker, **told)
 
 
 def anchor_dots(points: Tensor, name: str = "anchors", **marker: Any) -> go.Scatter3d:
@@ -224,34 +214,53 @@ def curves(paths: Tensor, name: str, color: str = PALETTE[9], width: float = 2) 
     line = {"color": color, "width": width}
     return go.Scatter3d(**xyz(broken), mode="lines", name=plain_text(name), line=line, hoverinfo="skip")
 
-# %% ../../nbs/internals/viz/globe.ipynb #c21
+
+def arcs(start: Tensor, end: Tensor, name: str, color: str, width: float) -> go.Scatter3d:
+    "The shortest paths on the globe from each of `(N, 3)` points to `end`."
+    return curves(slerp(start[:, None], end, torch.linspace(0, 1, 16)[:, None]), name, color, width)
+
+
+def cells(anchors: Tensor, name: str = "cell borders") -> list[go.Scatter3d]:
+    "The borders between `(A, D)` anchors if D is 3. In more dimensions they would mislead, and there are none."
+    return [curves(cell_borders(anchors), name)] if anchors.shape[1] == 3 else []
+
+
+def unlisted(*traces: Any) -> list[Any]:
+    "These traces, left out of the legend."
+    return [trace.update(showlegend=False) for trace in traces]
+
+# %% ../../nbs/internals/viz/globe.ipynb #4c203f3f
 def class_dots(
     points: Tensor,  # `(N, 3)`
     labels: Tensor,  # `(N,)` class numbers; negative for unlabelled
     classes: Sequence[object] | None = None,  # The name of each number
+    names: Sequence[object] | None = None,  # `(N,)`, shown on hover
 ) -> list[go.Scatter3d]:
-    "Points coloured by class."
+    "Points coloured by class. Each carries its class number as `customdata`."
     if classes is not None and labels.max() >= len(classes):
         raise ValueError(f"classes has {len(classes)} names, but there is a label {int(labels.max())}")
-    labels = labels.clamp_min(-1)
-    present = labels.unique().tolist()
-    names = {k: "unlabelled" if k < 0 else f"class {k}" if classes is None else str(classes[k]) for k in present}
+    of = labels.clamp_min(-1).tolist()
+    present = sorted(set(of))
+    called = {k: "unlabelled" if k < 0 else f"class {k}" if classes is None else str(classes[k]) for k in present}
     colours = {k: "#BBBBBB" if k < 0 else PALETTE[i % 10] for i, k in enumerate(sorted(present, key=lambda k: k < 0))}
-    if len(present) > 20:
-        rows = labels.tolist()
-        return [dots(points, f"{len(present)} classes", [names[k] for k in rows], color=[colours[k] for k in rows])]
-    return [
-        dots(points[labels == k], names[k], color=colour, symbol="circle" if i < 10 else "square")
-        for i, (k, colour) in enumerate(colours.items())
-    ]
 
-# %% ../../nbs/internals/viz/globe.ipynb #c23
+    def some(rows: list[int], name: str, **marker: Any) -> go.Scatter3d:
+        hover = [called[of[i]] if names is None else f"{names[i]} ({called[of[i]]})" for i in rows]
+        return dots(points[rows], name, hover, **marker).update(customdata=[of[i] for i in rows])
+
+    if len(present) > 20:
+        return [some([*range(len(of))], f"{len(present)} classes", color=[colours[k] for k in of])]
+    rows, symbols = {k: [i for i, label in enumerate(of) if label == k] for k in present}, ["circle", "square"]
+    return [some(rows[k], called[k], color=colours[k], symbol=symbols[i // 10]) for i, k in enumerate(colours)]
+
+# %% ../../nbs/internals/viz/globe.ipynb #f5d3e76a
 def plot_sphere(
     emb: Tensor | np.ndarray | None = None,  # `(N, D)`; by default, five toy classes in 64 dimensions
     labels: Any = None,  # `(N,)` class names, or class numbers with negative ones for unlabelled
     classes: Sequence[object] | None = None,  # The name of each number
     anchors: Tensor | np.ndarray | None = None,  # `(A, D)`
     max_points: int = 2000,  # More rows than this are sampled
+    names: Sequence[object] | None = None,  # `(N,)`, such as each row's file, shown on hover
 ) -> go.Figure:
     "Embeddings on a globe. Look for classes that keep to themselves, and for anchors that stand among them."
     check_count("max_points", max_points)
@@ -262,19 +271,20 @@ def plot_sphere(
     if labels is None and classes is not None:
         raise ValueError("classes names the labels, so it needs labels too")
     if classes is None and isinstance(labels, list | tuple | np.ndarray) and {*map(type, labels)} <= {str, np.str_}:
-        names, labels = np.unique(labels, return_inverse=True)
-        classes = names.tolist()
+        found, labels = np.unique(labels, return_inverse=True)
+        classes = found.tolist()
     emb = as_rows(emb)
     project, rows = Projection(emb), pick_rows(len(emb), max_points)
-    points = project(emb[rows])
-    traces = (
-        [dots(points, "embeddings")]
-        if labels is None
-        else class_dots(points, as_labels(labels, len(emb))[rows], classes)
-    )
+    if names is not None and len(names) != len(emb):
+        raise ValueError(f"names must have one entry for each of the {len(emb)} rows; got {len(names)}")
+    points, hover = project(emb[rows]), None if names is None else [str(names[row]) for row in rows.tolist()]
+    if labels is None:
+        traces = [dots(points, "embeddings", hover)]
+    else:
+        traces = class_dots(points, as_labels(labels, len(emb))[rows], classes, hover)
     if anchors is not None:
-        drawn = project(unit_rows(anchors, "anchors", project.dim))
-        traces += [anchor_dots(drawn)] + ([curves(cell_borders(drawn), "cell borders")] if project.dim == 3 else [])
+        anchors = unit_rows(anchors, "anchors", project.dim)
+        traces += [anchor_dots(project(anchors)), *cells(anchors)]
     sampled = f"<br>{len(rows):,} of {len(emb):,} rows are drawn" if len(rows) < len(emb) else ""
     fig = globe_figure([project.describe(emb).replace("; ", ";<br>") + sampled], height=540)
     return fig.add_traces([ball(), *traces])

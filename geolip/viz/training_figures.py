@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['explore_push', 'explore_losses', 'SphereRecorder', 'explore_training']
 
-# %% ../../nbs/internals/viz/training_figures.ipynb #c02
+# %% ../../nbs/internals/viz/training_figures.ipynb #90cbf9f3
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -24,45 +24,25 @@ from ..push import PUSH_STRATEGIES, AnchorPush
 from ..sphere import angle, cosines, normalize, slerp, tangent
 from ..train.fit import fit
 from ..train.runs import Run
-from geolip.viz.globe import (
-    Projection,
-    anchor_dots,
-    as_labels,
-    ball,
-    cell_borders,
-    class_dots,
-    curves,
-    dots,
-    from_degrees,
-    globe_figure,
-    pick_rows,
-    sandbox,
-    stops,
-    unit_rows,
-)
-from .interactive import Control, Explorer
+from . import globe
+from .globe import Projection, anchor_dots, ball, class_dots, pick_rows, sandbox, unit_rows, unlisted
+from .interactive import Control, Explorer, line
 from .style import INK, PALETTE
 
-# %% ../../nbs/internals/viz/training_figures.ipynb #c05
-def _trails(states: Tensor, name: str) -> go.Scatter3d:
+# %% ../../nbs/internals/viz/training_figures.ipynb #69fee0b5
+def _trails(states: Tensor, name: str, color: str) -> go.Scatter3d:
     "Lines on the globe through `(steps, A, 3)` positions."
     states = states[:, pick_rows(states.shape[1], 64)].transpose(0, 1)
     start, end = states[:, :-1, None], states[:, 1:, None]
     pieces = int(angle(start, end).max() / 0.2) + 1 if start.numel() else 1  # a long stride must curve with the globe
     between = slerp(start, end, torch.arange(pieces)[:, None] / pieces)
-    return curves(torch.cat([between.flatten(1, 2), states[:, -1:]], 1), name, INK, 2.5)
+    return globe.curves(torch.cat([between.flatten(1, 2), states[:, -1:]], 1), name, color, 2)
 
 
 def _three_globes(names: Iterable[str], note: str, panels: list[Any]) -> go.Figure:
     specs: list[list[Any]] = [[{"type": "scene", "colspan": 2} if i % 2 == 0 else None for i in range(6)], panels]
-    fig = globe_figure(
-        [f"<b>{name}</b>" for name in names],
-        specs,
-        height=520,
-        row_heights=[0.57, 0.43],
-        horizontal_spacing=0,
-        vertical_spacing=0.04,
-    )
+    room: dict[str, Any] = {"row_heights": [0.6, 0.4], "horizontal_spacing": 0, "vertical_spacing": 0.04}
+    fig = globe.globe_figure([f"<b>{name}</b>" for name in names], specs, 540, **room)
     return fig.update_layout(title={"text": note, "x": 0.5, "y": 0.98, "font": {"size": 11}}, legend_itemsizing="trace")
 
 
@@ -78,7 +58,7 @@ def _race(strategy: str, start: Tensor, emb: Tensor, labels: Tensor, n_pushes: i
         states.append(layer.anchors.detach().clone())
     return torch.stack(states), left
 
-# %% ../../nbs/internals/viz/training_figures.ipynb #c06
+# %% ../../nbs/internals/viz/training_figures.ipynb #ace8811e
 def explore_push(
     emb: Tensor | None = None,  # `(N, D)`; by default three toy classes
     labels: Any = None,  # `(N,)` class numbers; negative for unlabelled
@@ -93,43 +73,35 @@ def explore_push(
     with sandbox():
         if emb is None:
             labels = torch.arange(150) % 3
-            emb = from_degrees(torch.tensor([-22, 15, 55]), torch.tensor([32, -20, 35]))[labels] + 0.11 * torch.randn(
-                150, 3
-            )
+            centres = globe.from_degrees(torch.tensor([-16, 15, 48]), torch.tensor([32, -14, 35]))
+            emb = centres[labels] + 0.11 * torch.randn(150, 3)
         emb = unit_rows(emb)
-        labels, project, rows = as_labels(labels, len(emb)), Projection(emb), pick_rows(len(emb), 600)
-        start = (
-            init_anchors("repulsion", 12, project.dim)
-            if anchors is None
-            else unit_rows(anchors, "anchors", project.dim)
-        )
+        labels, project, rows = globe.as_labels(labels, len(emb)), Projection(emb), pick_rows(len(emb), 600)
+        start = init_anchors("repulsion", 12, project.dim) if anchors is None else anchors
+        start = unit_rows(start, "anchors", project.dim)
         races = {strategy: _race(strategy, start, emb, labels, n_pushes) for strategy in PUSH_STRATEGIES}
     paths = {strategy: torch.stack([*map(project, states)]) for strategy, (states, _) in races.items()}
-    cloud = [trace.update(marker_size=1.6) for trace in class_dots(project(emb[rows]), labels[rows], classes)]
+    under = 0.99 * project(emb[rows])  # and faint, so that the anchors stand out
+    cloud = [trace.update(marker_size=1.6, opacity=0.3) for trace in class_dots(under, labels[rows], classes)]
     note = project.describe(emb)
 
     def draw(push: int) -> go.Figure:
         fig = _three_globes(races, note, [{"colspan": 6}] + [None] * 5)
         for i, (name, (_, left)) in enumerate(races.items()):
-            moving = [
-                _trails(paths[name][: push + 1], f"{name} trails"),
-                anchor_dots(paths[name][push], f"{name} anchors", size=2.5),
-            ]
-            fig.add_traces([trace.update(showlegend=False) for trace in (ball(), *cloud, *moving)], 1, 2 * i + 1)
-            line = {"color": [INK, PALETTE[3], PALETTE[6]][i], "dash": ["dot", "solid", "dash"][i]}
-            fig.add_scatter(x=np.arange(1, n_pushes + 1), y=left, name=name, mode="lines", line=line, row=2, col=1)
+            trails = _trails(paths[name][: push + 1], f"{name} trails", "#C4C4C4")
+            marks = anchor_dots(paths[name][push], f"{name} anchors", size=2.5)
+            fig.add_traces(unlisted(ball(), *cloud, trails, marks), 1, 2 * i + 1)
+            colour, dash = [(INK, "dot"), (PALETTE[3], "solid"), (PALETTE[6], "dash")][i]
+            fig.add_trace(line(left, name, colour, np.arange(1, n_pushes + 1), dash=dash), 2, 1)
         fig.add_vline(push, line={"color": PALETTE[9], "width": 1}, row=2, col=1, exclude_empty_subplots=False)
         fig.update_xaxes(title="push", range=[0, n_pushes])
         return fig.update_yaxes(title="mean angle to<br>target (degrees)", type="log", dtick=1)
 
-    control = Control("pushes so far", range(n_pushes + 1), min(7, n_pushes), static=stops(n_pushes, 12))
-    return Explorer(
-        draw,
-        {"push": control},
-        caption="Anchors (diamonds) leave trails on their way to the classes. Look for who arrives first.",
-    )
+    control = Control("pushes so far", range(n_pushes + 1), n_pushes, globe.stops(n_pushes, 12), play=True)
+    caption = "Anchors (diamonds) that share a class end in a ring around its centre. Play to see who arrives first."
+    return Explorer(draw, {"push": control}, caption=caption)
 
-# %% ../../nbs/internals/viz/training_figures.ipynb #c10
+# %% ../../nbs/internals/viz/training_figures.ipynb #0d6a8d12
 _MIXES = {"attraction": (1, 0), "spread": (0, 1), "both": (1, 1)}
 
 
@@ -140,13 +112,11 @@ def _descend(points: Tensor, anchors: Tensor, weights: tuple[int, int], n_steps:
         with torch.enable_grad():
             loss = weights[0] * attraction_loss(cosines(points, anchors))[0] + weights[1] * spread_loss(anchors)
             gradients = torch.autograd.grad(loss, [points, anchors])
-        points, anchors = (
-            normalize(x - 0.06 * len(x) * tangent(g, x)) for x, g in zip(states[-1], gradients, strict=True)
-        )
-        states.append((points, anchors))
+        moved = [normalize(x - 0.06 * len(x) * tangent(g, x)) for x, g in zip(states[-1], gradients, strict=True)]
+        states.append((moved[0], moved[1]))
     return states
 
-# %% ../../nbs/internals/viz/training_figures.ipynb #c11
+# %% ../../nbs/internals/viz/training_figures.ipynb #4ea6d168
 def explore_losses(
     emb: Tensor | None = None,  # `(N, D)`, of which at most 500 are used; by default one toy cloud
     anchors: Tensor | None = None,  # `(A, D)`; by default three of the points
@@ -155,56 +125,37 @@ def explore_losses(
     "Gradient descent on the attraction loss, on the spread loss, and on both."
     check_count("n_steps", n_steps)
     with sandbox():
-        emb = unit_rows(from_degrees(15, 17) + 0.3 * torch.randn(150, 3) if emb is None else emb)
+        emb = unit_rows(globe.from_degrees(15, 17) + 0.3 * torch.randn(150, 3) if emb is None else emb)
         emb = emb[pick_rows(len(emb), 500)]
         start = emb[pick_rows(len(emb), 3)] if anchors is None else unit_rows(anchors, "anchors", emb.shape[1])
         project, paths, losses = Projection(emb), {}, {}
         for name, weights in _MIXES.items():
             states = _descend(emb, start, weights, n_steps)
             paths[name] = [torch.stack([*map(project, part)]) for part in zip(*states, strict=True)]
-            losses[name] = np.array(
-                [[attraction_loss(cosines(p, a))[0].item(), spread_loss(a).item()] for p, a in states]
-            ).T
+            losses[name] = [[attraction_loss(cosines(p, a))[0], spread_loss(a)] for p, a in states]
     note = project.describe(emb)
 
     def draw(step: int) -> go.Figure:
         panels = [{"colspan": 3, "r": 0.06}, None, None, {"colspan": 3, "l": 0.06}, None, None]
         fig = _three_globes(_MIXES, note, panels)
         for i, (name, (points, path)) in enumerate(paths.items()):
-            colour = PALETTE[i]
-            traces = [
-                ball(),
-                dots(points[step], f"{name}: points", color=colour, size=2),
-                _trails(path[: step + 1], f"{name}: trails"),
-            ]
-            traces += [anchor_dots(path[step], f"{name}: anchors", size=3)]
-            traces += [curves(cell_borders(path[step]), f"{name}: cells")] if project.dim == 3 else []
-            fig.add_traces([trace.update(showlegend=False) for trace in traces], 1, 2 * i + 1)
-            line = {"color": colour, "dash": ["solid", "dash", "dot"][i]}
-            fig.add_scatter(y=losses[name][0], name=name, legendgroup=name, mode="lines", line=line, row=2, col=1)
-            fig.add_scatter(
-                y=losses[name][1],
-                name=f"{name}: spread loss",
-                legendgroup=name,
-                mode="lines",
-                line=line,
-                showlegend=False,
-                row=2,
-                col=4,
-            )
+            traces = [ball(), globe.dots(points[step], f"{name}: points", color=PALETTE[i], size=2)]
+            traces += [_trails(path[: step + 1], f"{name}: trails", INK), anchor_dots(path[step], f"{name}: anchors")]
+            traces += globe.cells(path[step], f"{name}: cells") * (project.dim == 3)
+            fig.add_traces(unlisted(*traces), 1, 2 * i + 1)
+            for col, label, y in zip((1, 4), (name, f"{name}: spread loss"), np.transpose(losses[name]), strict=True):
+                curve = line(y, label, PALETTE[i], legend=col == 1, dash=["solid", "dash", "dot"][i])
+                fig.add_trace(curve.update(legendgroup=name), 2, col)
         for col, label in (1, "attraction loss"), (4, "spread loss"):
             fig.add_vline(step, line={"color": PALETTE[9], "width": 1}, row=2, col=col, exclude_empty_subplots=False)
             fig.update_yaxes(title=label, rangemode="tozero", row=2, col=col)
         return fig.update_xaxes(title="step")
 
-    caption = (
-        "Attraction gathers points at their anchors (diamonds), and spread parts the anchors. Each lowers one curve."
-    )
-    return Explorer(
-        draw, {"step": Control("step", range(n_steps + 1), n_steps, static=stops(n_steps, 14))}, caption=caption
-    )
+    caption = "Attraction gathers points at their anchors (diamonds), and spread parts the anchors."
+    control = Control("step", range(n_steps + 1), n_steps, globe.stops(n_steps, 14), play=True)
+    return Explorer(draw, {"step": control}, caption=caption)
 
-# %% ../../nbs/internals/viz/training_figures.ipynb #c15
+# %% ../../nbs/internals/viz/training_figures.ipynb #3c2f3921
 class SphereRecorder:
     "Pass it to `fit` as `on_epoch`, to keep the embeddings of some samples, and the anchors, after every epoch."
 
@@ -217,7 +168,7 @@ class SphereRecorder:
         check_count("max_points", max_points, 2)
         check_count("the number of inputs", len(inputs), 2)
         rows = pick_rows(len(inputs), max_points)
-        self.labels = as_labels(labels, len(inputs))[rows]
+        self.labels = globe.as_labels(labels, len(inputs))[rows]
         self.inputs = inputs[rows.numpy()] if hasattr(inputs, "shape") else [inputs[row] for row in rows.tolist()]
         self.classes: Sequence[str] | None = None
         self.epochs: dict[int, tuple[Tensor, Tensor | None]] = {}  # Unit embeddings and anchors, on the CPU
@@ -232,23 +183,25 @@ class SphereRecorder:
         layer, self.classes = getattr(run.model.head, "constellation", None), run.classes
         self.record(emb, None if layer is None else layer.anchors, len(run.history))
 
+    def on_start(self, run: Run) -> None:
+        "Keep the untrained model's embeddings as epoch 0. `fit` calls this."
+        self(run)
+
     def record(self, emb: Tensor, anchors: Tensor | None = None, epoch: int | None = None) -> None:
         "Keep the `(N, D)` embeddings of `self.inputs`, and any anchors, as `epoch`: by default the next one."
         emb = unit_rows(emb)
         if len(emb) != len(self.labels):
-            raise ValueError(
-                f"emb must have a row for each of the recorder's {len(self.labels)} inputs; got {len(emb)}"
-            )
+            raise ValueError(f"emb must have a row for each of the {len(self.labels)} recorded inputs; got {len(emb)}")
         anchors = None if anchors is None else unit_rows(anchors, "anchors", emb.shape[1])
         self.epochs[max(self.epochs, default=0) + 1 if epoch is None else epoch] = emb, anchors
 
-# %% ../../nbs/internals/viz/training_figures.ipynb #c17
+# %% ../../nbs/internals/viz/training_figures.ipynb #d95e23ae
 def _fashion_run() -> SphereRecorder:
     sample = load_data()
     recorder = SphereRecorder(sample.val.x, sample.val.y)
     data = {"train_x": sample.train.x[:640], "train_y": sample.train.y[:640], "classes": sample.classes}
     data |= {"test_x": sample.val.x[:100], "test_y": sample.val.y[:100]}
-    fit(data, epochs=8, batch_size=32, device="cpu", progress=False, on_epoch=recorder)
+    fit(data, head="geolip", epochs=8, batch_size=32, device="cpu", progress=False, on_epoch=recorder)
     return recorder
 
 
@@ -269,29 +222,17 @@ def explore_training(
 
     def draw(epoch: int) -> go.Figure:
         emb, anchors = epochs[epoch]
-        fig = globe_figure(
-            [f"After epoch {epoch}{project.note(emb)}", "Nearest neighbour<br>is a classmate"],
-            height=540,
-            beside=1,
-            column_widths=[0.68, 0.32],
-        )
+        when = f"After epoch {epoch}" if epoch else "Before training"
+        titles = [when + project.note(emb), "Nearest neighbour<br>is a classmate"]
+        fig = globe.globe_figure(titles, height=540, beside=1, column_widths=[0.68, 0.32])
         marks = anchor_dots(torch.empty(0, 3) if anchors is None else project(anchors), size=2.5)
         fig.add_traces([ball(), *class_dots(project(emb), labels, classes), marks])
-        for score, name, colour in zip(
-            scores, [f"in all {project.dim} dimensions", "as drawn"], [INK, "#AAAAAA"], strict=True
-        ):
-            size = [11 if other == epoch else 0 for other in epochs]
-            fig.add_scatter(
-                x=list(epochs),
-                y=score,
-                name=name,
-                mode="lines+markers",
-                marker={"size": size, "opacity": 1},
-                line_color=colour,
-            )
+        now = {"size": [11 if other == epoch else 0 for other in epochs], "opacity": 1}
+        for name, colour, y in (f"in all {project.dim} dimensions", INK, scores[0]), ("as drawn", "#AAAAAA", scores[1]):
+            fig.add_trace(line(y, name, colour, list(epochs)).update(mode="lines+markers", marker=now))
         fig.update_xaxes(title="epoch").update_yaxes(title="share of samples", range=[0, 1.02], tickformat=".0%")
         return fig.update_layout(margin_b=110)
 
     static = list(epochs)[:: -(len(epochs) // 25 + 1)]
-    caption = "Watch the classes draw apart, and the anchors (diamonds) move in. Click a class's name to hide it."
-    return Explorer(draw, {"epoch": Control("epoch", epochs, static=static)}, caption=caption)
+    caption = "Press play: the classes draw apart, and the anchors (diamonds) move in. Click a name to hide a class."
+    return Explorer(draw, {"epoch": Control("epoch", epochs, static=static, play=True)}, caption=caption)
