@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from .checks import check_range
 
-# %% ../nbs/internals/layers/layer.ipynb #01c761c5
+# %% ../nbs/internals/layers/layer.ipynb #ccd35d97
 class Layer(nn.Module):
     "A module that can be reset, and that names its tensors which are spared from casts and from weight decay."
 
@@ -32,6 +32,9 @@ class Layer(nn.Module):
     def reset_own(self) -> None:
         "Start afresh the parameters and buffers that belong to no submodule."
 
+    def after_move(self) -> None:
+        "After a cast or a move, bring along any tensors that are neither parameters nor buffers."
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         def listed(names: tuple[str, ...]) -> set[Tensor | None]:
             return {each for name in names if (t := getattr(self, name)) is not None for each in (t, t.grad)}
@@ -43,7 +46,9 @@ class Layer(nn.Module):
             spared = tensor in fixed or (tensor in wide and out.element_size() < 4)
             return tensor.to(out.device) if spared and out.dtype != tensor.dtype else out
 
-        return super()._apply(convert, recurse)
+        super()._apply(convert, recurse)
+        self.after_move()
+        return self
 
 
 def _reset_children(module: nn.Module) -> None:

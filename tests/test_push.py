@@ -222,6 +222,35 @@ def test_cuda_agrees_with_cpu(strategy):
     assert_close(on_gpu.anchors.cpu(), on_cpu.anchors)
 
 
+class OnApple(torch.Tensor):
+    """Stands in for a tensor on an Apple GPU: no float64 or NumPy for it or its results, until `.cpu()`."""
+
+    is_cpu = False
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        assert func.__name__ not in ("numpy", "__array__"), "NumPy cannot read the device"
+        out = super().__torch_function__(func, types, args, kwargs)
+        if func.__name__ == "cpu":
+            return out.as_subclass(torch.Tensor)
+        assert not (isinstance(out, torch.Tensor) and out.dtype == torch.float64), f"{func.__name__} made float64"
+        return out
+
+
+@strategies
+def test_a_device_without_float64_agrees_with_the_cpu(strategy):
+    on_cpu, emb, labels = scene()
+    on_device, push = copy.deepcopy(on_cpu), AnchorPush(strategy, 12, 8)
+    on_device.anchors = torch.nn.Parameter(on_device.anchors.detach().as_subclass(OnApple))
+    for name, buffer in list(push.named_buffers()):
+        setattr(push, name, buffer.as_subclass(OnApple))
+    expected = AnchorPush(strategy, 12, 8).push(on_cpu, emb, labels)
+    assert push.push(on_device, emb.as_subclass(OnApple), labels.as_subclass(OnApple)) == expected
+    assert_close(on_device.anchors.cpu(), on_cpu.anchors)
+    with pytest.raises(AssertionError, match="copy_ made float64"):
+        torch.empty(12, 8, dtype=torch.float64).copy_(on_device.anchors)
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
