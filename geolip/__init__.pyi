@@ -14,6 +14,7 @@ from .encoder import ConvEncoder as ConvEncoder
 from .encoder import GeoLIPImageEncoder as GeoLIPImageEncoder
 from .module_tools import model_summary as model_summary
 from .module_tools import param_count as param_count
+from .estimator import AnchorClassifier as AnchorClassifier
 from .flow import FlowAttention as FlowAttention
 from .gating import Gated as Gated
 from .measures import cayley_menger_vol2 as cayley_menger_vol2
@@ -56,6 +57,7 @@ from .layer import param_groups as param_groups
 from .train.runs import Run as Run
 from .train.runs import load as load
 from .sphere import GeometricAutograd as GeometricAutograd
+from .solve import solve_head as solve_head
 from .sphere import angle as angle
 from .sphere import normalize as normalize
 from .sphere import slerp as slerp

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .layer import Layer
 
-# %% ../nbs/internals/head/calibration.ipynb #807c63db
+# %% ../nbs/internals/head/calibration.ipynb #75659141
 FALSE_ALARMS = 0.05
 
 
@@ -35,8 +35,9 @@ class Calibration(Layer):
 
     keep_fp32 = ("temperature", "threshold")
 
-    def __init__(self) -> None:
+    def __init__(self, prior_rows: int = 0) -> None:
         super().__init__()
+        self.prior_rows = prior_rows
         self.temperature = torch.nn.Buffer(torch.empty(()))
         self.threshold = torch.nn.Buffer(torch.empty(()))
         self.reset_own()
@@ -52,7 +53,8 @@ class Calibration(Layer):
         "Set both from `(N, C)` scores, and `(N,)` labels and familiarity, of rows that were not trained on."
         n, known = len(labels), familiarity.detach().cpu().double().numpy()
         if n:
-            self.temperature.fill_(fit_temperature(scores.detach().cpu().float(), labels.cpu()))
+            fitted = fit_temperature(scores.detach().cpu().float(), labels.cpu())
+            self.temperature.fill_(fitted ** (n / (n + self.prior_rows)))
         if n > 1:
             threshold = np.quantile(known, FALSE_ALARMS, method="weibull")
             if (n + 1) * FALSE_ALARMS < 1:

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['MAX_CLASSES', 'ClassWeight', 'class_weights', 'solve_head', 'out_of_fold']
 
-# %% ../nbs/internals/head/solve.ipynb #c47213c3
+# %% ../nbs/internals/head/solve.ipynb #b9f568c3
+import random
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import product
@@ -16,12 +17,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .anchor_head import AnchorHead, ToSphere, place_anchors
+from .anchor_head import AnchorHead, ToSphere, place_anchors, soft_log
 from .calibration import fit_temperature
 from .checks import check_choice, check_count, check_range
 from .precision import no_autocast
 
-# %% ../nbs/internals/head/solve.ipynb #851f39c8
+# %% ../nbs/internals/head/solve.ipynb #dae4c906
 MAX_CLASSES = 10_000  # each needs an anchor, and memory grows with the square of the anchors
 ClassWeight = str | Mapping[int, float] | None
 
@@ -68,7 +69,9 @@ class _Rows:
     def read(self) -> Tensor:
         x = np.asarray(self.x[self.index], np.float32)
         if not np.isfinite(x).all():
-            raise ValueError(f"row {self.index[~np.isfinite(x).all(1)].min()} holds NaN or infinity")
+            raise ValueError(
+                f"row {self.index[~np.isfinite(x).all(1)].min()} holds NaN, infinity or a value beyond float32"
+            )
         return torch.from_numpy(x)
 
     def batches(self) -> Iterator["_Rows"]:
@@ -80,7 +83,8 @@ class _Rows:
 
     def sample(self, size: int) -> "_Rows":
         "About `size` rows. If that would leave classes with under ten each, it holds fewer classes."
-        classes = sorted(self.by_class(), key=lambda rows: hash((int(rows.index[0]), size)))
+        classes = self.by_class()
+        random.Random(0).shuffle(classes)
         parts = [rows.index[: max(10, size * len(rows) // len(self))] for rows in classes]
         return replace(self, index=np.concatenate(parts)[: size + size // 10])
 
@@ -143,7 +147,7 @@ def _spread(points: Tensor) -> float:
     "The mean distance between two unit rows, which is the unit of `1 / beta`."
     return max(1 - float(points.mean(0).square().sum()), 0.05)
 
-# %% ../nbs/internals/head/solve.ipynb #5183ee81
+# %% ../nbs/internals/head/solve.ipynb #5ec866ef
 _TARGET_POWER = 1 / 3
 
 
@@ -164,8 +168,10 @@ def _choose(rows: _Rows, class_weight: Tensor) -> tuple[bool, float, float]:
     x, weights, labels = sample.read(), class_weight[sample.labels], sample.labels.unique(return_inverse=True)[1]
     root, targets = weights.sqrt()[:, None], F.one_hot(labels) * weights[:, None] ** _TARGET_POWER
     points = [_fit_sphere(sample, by_column, damp=False)(x) for by_column in (False, True)]
+    widths = x.double().std(0, correction=0)
+    table = bool(widths.max() > 10 * widths[widths > 0].median())
     scores = {}
-    for by_column, beta in product([False, True], [1.0, 0.25, 4.0, 16.0, 64.0]):
+    for by_column, beta in product([table, not table], [1.0, 0.25, 4.0, 16.0, 64.0]):
         e = points[by_column]
         values, vectors = torch.linalg.eigh(root * torch.exp(beta / _spread(e) * (e @ e.T - 1)).double() * root.T)
         values, vectors = values.clamp_min(0).float(), vectors.float()
@@ -173,7 +179,7 @@ def _choose(rows: _Rows, class_weight: Tensor) -> tuple[bool, float, float]:
         for lam in [0.2, 0.008, 0.04, 1.0, 5.0]:
             inverse = 1 / (values[:, None] + lam)
             missed = vectors @ (inverse * projected) / (vectors.square() @ inverse) / root
-            scores[by_column, beta, lam] = targets - missed
+            scores[by_column, beta, lam] = soft_log(targets - missed)
     judged = labels.bincount()[labels] > 1  # the only row of a class cannot be left out
     best = _best([s[judged] for s in scores.values()], labels[judged], weights[judged]) if judged.any() else 0
     return list(scores)[best]
@@ -248,7 +254,7 @@ def _answers(head: AnchorHead, rows: _Rows, *names: str) -> list[Tensor]:
     outputs = (head(batch.read().to(head.beta.device)) for batch in rows.batches())
     return [torch.cat(parts) for parts in zip(*([out[name].cpu() for name in names] for out in outputs), strict=True)]
 
-# %% ../nbs/internals/head/solve.ipynb #062484b3
+# %% ../nbs/internals/head/solve.ipynb #5f5e1079
 def _solve(rows: _Rows, num_classes: int, class_weight: ClassWeight, n_anchors: int | None, device: Any) -> AnchorHead:
     weights = torch.tensor(class_weights(np.bincount(rows.labels, minlength=num_classes), class_weight)).float()
     n_anchors = n_anchors or min(max(len(rows) // 5, 2048), 3072)
@@ -268,7 +274,6 @@ def _solve(rows: _Rows, num_classes: int, class_weight: ClassWeight, n_anchors: 
     else:
         solver = _Solver(rows, weights, n_anchors, by_column, beta, device)
     if not held:
-        solver.head.calibration.temperature.fill_(10)
         return solver.solve(lam)
 
     labels = torch.cat([part.labels for part in held])
