@@ -211,6 +211,9 @@ def test_bad_files(tmp_path):
         ((X, Y / 2), {}, "whole numbers"),
         ((X, np.eye(3)[Y]), {}, "one-hot"),
         ((X, [None, "a"] * 15), {}, "missing"),
+        ((X, [np.nan, "a", "b"] * 10), {}, "missing"),
+        ((X, np.array([np.nan, "a", "b"] * 10)), {}, "missing"),
+        ((X, [np.nan, 1, 2] * 10), {}, "missing"),
         ((np.where(Y[:, None] == 2, np.inf, ROWS), Y), {}, "first in sample 2"),
         ({"images": X, "labels": Y}, {}, "found 'images', 'labels'"),
         ({"train_x": X, "train_y": Y, "test_x": X}, {}, "test_y"),
@@ -508,3 +511,28 @@ def test_loading_again_with_the_saved_preprocessing_changes_nothing(name, tmp_pa
         for one, other in (first.train, again.train), (first.val, again.val):
             np.testing.assert_array_equal(one.x[:], other.x[:], strict=True)
             assert (one.y.tolist(), one.names) == (other.y.tolist(), other.names)
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"x": ROWS, "y": Y[:5]}, "x has 30 samples but y has 5"),
+        ({"train_x": ROWS, "train_y": Y, "test_x": ROWS[:, :4], "test_y": Y}, "differ in shape"),
+        ({"train_x": X, "train_y": Y, "test_x": ROWS, "test_y": Y}, "differ in shape"),
+    ],
+)
+def test_mismatched_shapes_are_refused_from_the_headers(arrays, message, tmp_path, monkeypatch):
+    np.savez_compressed(tmp_path / "a.npz", **arrays)
+    monkeypatch.setattr(np.lib.npyio.NpzFile, "__getitem__", lambda *_: pytest.fail("unpacked"))
+    with pytest.raises(ValueError, match=message):
+        load_data(tmp_path / "a.npz")
+
+
+def test_a_truncated_download_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr("torchvision.datasets.FashionMNIST.mirrors", [])
+    (raw := tmp_path / "FashionMNIST" / "raw").mkdir(parents=True)
+    for part, count in ("train", 60_000), ("t10k", 10_000):
+        (raw / f"{part}-labels-idx1-ubyte").write_bytes(struct.pack(">II", 2049, count) + bytes(count))
+        (raw / f"{part}-images-idx3-ubyte").write_bytes(struct.pack(">4I", 2051, count, 28, 28) + bytes(100))
+    with pytest.raises(OSError, match="images-idx3-ubyte is incomplete: delete it"):
+        load_data("fashion-mnist", data_root=tmp_path)

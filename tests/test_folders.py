@@ -15,10 +15,17 @@ from geolip.data.inputs import read_inputs
 from geolip.data.labels import Part
 from geolip.data.loading import load_data, load_labelled
 from geolip.data.preprocessing import Preprocessing
+from geolip.data.record import SampleRecord
+from geolip.data.sources import holds_photos
 from geolip.data.store import LazyArray, store_array
 
 COLOURS = {"ant": (200, 0, 0), "bee": (0, 200, 0), "cat": (0, 0, 200)}
 RUN_CONFIG = '{"format_version": 1, "preprocessing": {}}'
+# What geolip 0.2.0 gave: the fingerprint, the held-out files, and the hash of the first training sample.
+RELEASED = [
+    ("photos", "fe4c83b09561f0e3", ["06", "07"], 6298662895776579099),
+    ("12 bits", "eb58b6471f5da7a8", ["06", "07"], 4428395039323404057),
+]
 
 
 @pytest.fixture(autouse=True)
@@ -37,7 +44,10 @@ def fill(root, classes=COLOURS, each=5):
     first = 0 if root.name.lower().startswith("train") else 20  # other parts are no copies of the training part
     for name in classes:
         for k in range(each):
-            put(root / name / f"{k}.png", tuple(value + first + k for value in COLOURS.get(name, (9, len(name), ord(name[-1])))))
+            put(
+                root / name / f"{k}.png",
+                tuple(value + first + k for value in COLOURS.get(name, (9, len(name), ord(name[-1])))),
+            )
     return root
 
 
@@ -293,3 +303,61 @@ def test_joined_image_folders_are_matched_by_name(tmp_path):
     assert load_labelled(numbers, ["1", "2", "3"], data.preprocessing, numbered=True).y.tolist() == [1, 2]
     with pytest.raises(ValueError, match="some do not"):
         load_data(ConcatDataset([one, [(Image.new("RGB", (12, 10)), 0)]]))
+
+
+def write(root, x, suffix="png"):
+    for k, pixels in enumerate(x):
+        (root / str(k % 2)).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(root / str(k % 2) / f"{k:02}.{suffix}")
+    return root
+
+
+@pytest.mark.parametrize("to", [None, Preprocessing((16, 16, 3), (0.5,), (0.25,))])
+@pytest.mark.parametrize(("dtype", "suffix"), [("u2", "png"), ("f4", "tif"), ("i4", "tif")])
+def test_deep_files_load_as_their_arrays_do(dtype, suffix, to, tmp_path):
+    x = np.random.default_rng(0).normal(1100, 8, (10, 20, 24)).astype(dtype)
+    order = [*range(0, 10, 2), *range(1, 10, 2)]
+    files = load_data(write(tmp_path, x, suffix), preprocessing=to)
+    arrays = load_data((x[order], [k % 2 for k in order]), preprocessing=to)
+    assert files.preprocessing == arrays.preprocessing and files.preprocessing.pixel_range == (x.min(), x.max())
+    np.testing.assert_array_equal(files.train.x[:], arrays.train.x[:])
+    assert not holds_photos(tmp_path)
+
+
+def test_blank_pictures_are_refused_with_the_cause(tmp_path):
+    white_ink = np.full((4, 8, 8, 4), 255, np.uint8)
+    white_ink[:, 2:5, :, 3] = 0
+    with pytest.raises(ValueError, match=r"blank.*transparent"):
+        load_data(write(tmp_path / "ink", white_ink))
+    with pytest.raises(ValueError, match=r"blank.*every pixel"):
+        load_data(write(tmp_path / "black", np.zeros((4, 8, 8), np.uint8)))
+
+
+def test_the_edge_is_seen_unless_a_crop_is_asked_for(tmp_path):
+    x = np.arange(4, dtype=np.uint8)[:, None, None].repeat(90, 1).repeat(160, 2)
+    x[:, :, :20] = 200
+    assert load_data(write(tmp_path, x)).train.x[:, :, 0].min() == 200
+    assert load_data(tmp_path, crop=1).train.x.max() < 4
+    assert load_data(tmp_path, image_size=(18, 32)).train.x.shape[1:] == (18, 32, 1)
+    assert holds_photos(tmp_path) and not holds_photos(write(tmp_path, x[:, :64])) and not holds_photos((x, [0, 1] * 2))
+
+
+@pytest.mark.parametrize(("link", "target"), [("all", "."), ("up", ".."), ("latest", "ant"), ("bee/more", "ant")])
+def test_a_link_back_into_the_data_is_not_a_class(link, target, tmp_path):
+    root = fill(tmp_path / "data")
+    clean = load_data(root)
+    (root / link).symlink_to(root / target)
+    assert load_data(root).fingerprint == clean.fingerprint
+    (root / "yak").symlink_to(fill(tmp_path / "elsewhere", ["yak"]) / "yak")
+    assert load_data(root).classes == [*COLOURS, "yak"]
+
+
+@pytest.mark.parametrize(("name", "fingerprint", "held", "first_hash"), RELEASED)
+def test_runs_of_format_2_read_folders_as_their_release_did(name, fingerprint, held, first_hash, tmp_path):
+    x = np.random.RandomState(0).randint(0, 256, (10, 30, 50, 3)).astype(np.uint8)
+    write(tmp_path, x if name == "photos" else x[..., 0].astype(np.uint16) * 16)
+    Image.fromarray(x[0]).save(tmp_path / "0" / "unread then.heic")
+    to = Preprocessing.from_stored({"shape": [16, 16, 3], "crop": 0.875, "white": 255, "limits": None, "spread": 0.0})
+    data = load_data(tmp_path, preprocessing=to, record=SampleRecord())
+    assert (data.fingerprint[:16], [Path(path).stem for path in data.val.names]) == (fingerprint, held)
+    assert data.record.state_dict()["hashes"][0] == first_hash

@@ -6,7 +6,7 @@ from dataclasses import asdict
 import numpy as np
 import pytest
 import torch
-from PIL import Image, ImageFile
+from PIL import Image, ImageFile, ImageOps
 
 from geolip.data.preprocessing import Normalize, Preprocessing
 
@@ -95,6 +95,7 @@ def test_any_aspect(size):
     assert (RGB.read(Image.new("RGB", size, (9, 80, 200))) == (9, 80, 200)).all()
 
 
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 @pytest.mark.parametrize("side", [13_000, 60_000])
 def test_pixel_limit_is_read_from_the_header(side, tmp_path, monkeypatch):
     Image.new("L", (1, 1)).save(tmp_path / "a.png")
@@ -208,3 +209,65 @@ def test_fields_of_format_version_1():
     for white in 255, 65535:
         to = Preprocessing.from_stored(saved | {"white": white, "crop": 1.0})
         np.testing.assert_array_equal(to.conform(every), every >> 8)
+
+
+@pytest.mark.parametrize("size", [(160, 90), (31, 200), (2001, 1500)])
+def test_plain_pillow_gives_the_same_whole_frame(size, tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.fromarray(noise(60, 80, 3)).resize(size).save(tmp_path / "a.jpg", exif=exif)
+    with Image.open(tmp_path / "a.jpg") as image:
+        image.draft(None, (320, 320))
+        expected = ImageOps.exif_transpose(image).convert("RGB").resize((40, 24), Image.Resampling.BICUBIC)
+    np.testing.assert_array_equal(Preprocessing((24, 40, 3)).read(tmp_path / "a.jpg"), expected)
+
+
+def test_a_mistyped_exif_tag_does_not_lose_the_photo(tmp_path):
+    tags = struct.pack("<HHII", 0x112, 3, 1, 6) + struct.pack("<HHI4s", 0x11A, 2, 3, b"72")  # resolution as text
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
+    Image.fromarray(np.rot90(noise(16, 16, 3))).save(tmp_path / "a.png", exif=exif)
+    np.testing.assert_array_equal(RGB.read(tmp_path / "a.png"), noise(16, 16, 3))
+
+
+def test_heic(tmp_path):
+    smooth(64, 48).save(tmp_path / "a.HEIC", quality=95)
+    assert np.abs(RGB.read(tmp_path / "a.HEIC").astype(int) - RGB.read(smooth(64, 48))).mean() < 3
+
+
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+def test_a_phone_photo_of_108_megapixels(tmp_path):
+    Image.new("L", (12_000, 9_000), 77).save(tmp_path / "a.jpg")
+    assert (GREY.read(tmp_path / "a.jpg") == 77).all()
+
+
+@pytest.mark.parametrize("form", ["png", "tif", "deflated tif"])
+def test_colour_files_of_16_bits_keep_their_low_bytes(form, tmp_path):
+    x = np.random.default_rng(0).integers(0, 4096, (5, 7, 3), np.uint16)
+    if form == "png":
+        rows = zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in x))
+        parts = b"IHDR" + struct.pack(">II5B", 7, 5, 16, 2, 0, 0, 0), b"IDAT" + rows, b"IEND"
+        data = b"\x89PNG\r\n\x1a\n"
+        data += b"".join(
+            struct.pack(">I", len(part) - 4) + part + struct.pack(">I", zlib.crc32(part)) for part in parts
+        )
+    else:
+        strip = x.astype("<u2").tobytes() if form == "tif" else zlib.compress(x.astype("<u2").tobytes())
+        tags = {
+            256: 7,
+            257: 5,
+            258: 16,
+            259: 1 if form == "tif" else 8,
+            262: 2,
+            273: 122,
+            277: 3,
+            278: 5,
+            279: len(strip),
+        }
+        entries = b"".join(struct.pack("<HHII", tag, 3, 1, value) for tag, value in tags.items())
+        data = b"II*\0" + struct.pack("<IH", 8, 9) + entries + bytes(4) + strip
+    (tmp_path / "a").write_bytes(data)
+    to = Preprocessing(x.shape, dtype="float32", pixel_range=(0, 4095))
+    np.testing.assert_array_equal(to.read(tmp_path / "a"), x)
+    np.testing.assert_array_equal(Preprocessing(x.shape, crop=1.0, white=255).read(tmp_path / "a"), x >> 8)
+    with pytest.raises(ValueError, match="another scale"):
+        RGB.read(tmp_path / "a")

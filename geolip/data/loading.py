@@ -97,7 +97,7 @@ def _joined(a: Split, b: Split) -> Split:
     y, rows, keys = (np.concatenate([getattr(a, key), getattr(b, key)]) for key in ("y", "rows", "keys"))
     return Split(lazy_join(a.x, b.x), y, a.names and b.names and a.names + b.names, rows, keys=keys)
 
-# %% ../../nbs/internals/data/loading.ipynb #08e9836e
+# %% ../../nbs/internals/data/loading.ipynb #c0d3396d
 def _draw(split: Split, marks: Marks, seed: int, holdout: float | None, earlier: SampleRecord | None) -> np.ndarray:
     "The rows of `split` to hold out."
     groups: Any = split.groups
@@ -110,32 +110,29 @@ def _draw(split: Split, marks: Marks, seed: int, holdout: float | None, earlier:
 
 
 def _hold_out(
-    train: Split, given: Split | None, seed: int, holdout: float | None, record: SampleRecord | None, update: bool
+    train: Split, given: Split | None, seed: int, holdout: float | None, resumed: Any, earlier: Any
 ) -> tuple[Split, Split, SampleRecord]:
-    "The training split, the held-out split and their record."
-    n, earlier = len(train), record if update else None
-    marks, groups = find_copies(train.x if given is None else lazy_join(train.x, given.x))
-    train = replace(train, groups=groups[:n])
+    "The training split, the held-out split and their record. The record of a `resumed` or `earlier` run has its say."
+    n, whole = len(train), train if given is None else _joined(train, given)
+    marks, groups = find_copies(whole.x, whole.y)
+    train, own, rest = replace(train, groups=groups[:n]), marks.take(slice(n)), marks.take(slice(n, None))
     if given is not None:
-        fresh = ~np.isin(groups[n:], groups[:n]) & ~(earlier.train.has(marks)[n:] if earlier else np.False_)
-        part, rows = digest(marks.hashes[n:], given.y), np.flatnonzero(fresh)
-        rows = record.rows if record and np.array_equal(part, record.part) and not update else rows
+        part, copied = digest(rest.hashes, given.y), np.isin(groups[n:], groups[:n])
+        rows = np.flatnonzero(~(copied | earlier.train.has(rest)) if earlier else ~copied)
+        rows = resumed.rows if resumed and np.array_equal(part, resumed.part) else rows
         if copies := len(given) - len(rows):
             log.warning("left %d of %d samples out of the score, as copies of training samples", copies, len(given))
         if len(rows):
             val = replace(given, groups=groups[n:], copies=copies)
-            record = SampleRecord(marks.take(slice(n)), marks.take(n + rows), rows, part)
-            return train, val.take(rows) if copies else val, record
+            return train, val.take(rows) if copies else val, SampleRecord(own, rest.take(rows), rows, part, True)
         log.warning("no sample of the held-out part is left, so some of the training part are held out instead")
-        marks = marks.take(slice(n))
-    elif len(np.unique(train.y)) == n and holdout != 0 and not update:
+    part = digest(own.hashes, train.y)
+    rows = resumed.rows if resumed and np.array_equal(part, resumed.part) else _draw(train, own, seed, holdout, earlier)
+    kept, val = np.setdiff1d(np.arange(n), rows), replace(train.take(rows), copies=len(whole) - n)
+    if not (len(rows) or holdout == 0 or earlier):
         log.warning("each class has one sample, so none is held out: the scores are those of the training samples")
-        return train, train, SampleRecord(marks, marks.take(slice(0)), np.arange(0), digest(marks.hashes, train.y))
-    part = digest(marks.hashes, train.y)
-    resumed = record and np.array_equal(part, record.part) and not update
-    rows = record.rows if record and resumed else _draw(train, marks, seed, holdout, earlier)
-    kept, val = np.setdiff1d(np.arange(n), rows), replace(train.take(rows), copies=len(given or ()))
-    return train.take(kept) if len(rows) else train, val, SampleRecord(marks.take(kept), marks.take(rows), rows, part)
+        val = train
+    return train.take(kept) if len(rows) else train, val, SampleRecord(own.take(kept), own.take(rows), rows, part)
 
 # %% ../../nbs/internals/data/loading.ipynb #0c9d82aa
 def _was_readable(path: str) -> bool:
@@ -166,7 +163,7 @@ def _fingerprint(parts: Sequence[Part], classes: list[str]) -> str:
             digest.update(np.ascontiguousarray(batch).data)
     return digest.hexdigest()
 
-# %% ../../nbs/internals/data/loading.ipynb #9dc5a997
+# %% ../../nbs/internals/data/loading.ipynb #d64883c6
 def _as_size(image_size: Any, preprocessing: Preprocessing | None) -> Any:
     if image_size is None:
         return None
@@ -239,12 +236,12 @@ def load_data(
         train, val = _old_split(train, part, to, seed) if given is None else (train, given)
         record = SampleRecord.from_state_dict({"hashes": sample_hashes(train.x)})
     else:
-        train, val, latest = _hold_out(train, given, seed, holdout, record, bool(known))
+        train, val, latest = _hold_out(train, given, seed, holdout, *((None, record) if known else (record, None)))
         record = record.join(latest) if record and known else latest
     to = to if preprocessing or (given and len(train) == len(part.x)) else with_statistics(to, train.x)
     return Data(train, val, classes, to, skipped, _fingerprint(parts, classes), numbered, values, record)
 
-# %% ../../nbs/internals/data/loading.ipynb #c4f3a5c2
+# %% ../../nbs/internals/data/loading.ipynb #37901259
 def load_labelled(
     source: Any,  # As for `load_data`
     classes: Sequence[str],  # The run's classes
@@ -264,6 +261,8 @@ def load_labelled(
     if numbered and not are_numbers(classes):
         raise ValueError("numbered needs classes that are all different whole numbers")
     train, held_out = open_source(source, data_root, file_column, label_column, classes)
+    if own and record and record.held and not record.given and train is not None and part != "all":
+        held_out = None  # the training part was split
 
     def load(one: Any) -> Split:
         if are_files(one):
@@ -274,6 +273,4 @@ def load_labelled(
     if part == "all":
         split = split if train is None or held_out is None else _joined(load(train), split)
         return replace(split, groups=find_copies(split.x)[1])
-    if record and record.held and held_out is not None and train is not None and record.trained(split.x).all():
-        split, held_out = load(train), None  # as in training, where the training part was split instead
     return split if record is None else record.to_score(split, own, held_out is not None)

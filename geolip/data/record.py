@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['digest', 'SampleRecord']
 
-# %% ../../nbs/internals/data/record.ipynb #3a8b9558
+# %% ../../nbs/internals/data/record.ipynb #84880d13
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -14,15 +14,11 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from .copies import Marks, mark
+from .copies import Marks, exact_marks, mark
 from .splits import Split
 from ..messages import log
 
-# %% ../../nbs/internals/data/record.ipynb #ad8d4239
-def _only(hashes: np.ndarray) -> Marks:
-    return Marks(hashes, np.zeros((len(hashes), 0), np.float32), np.zeros(len(hashes), np.float32))
-
-
+# %% ../../nbs/internals/data/record.ipynb #88ad65ef
 def digest(hashes: np.ndarray, y: np.ndarray) -> np.ndarray:
     "One hash of samples, in order, with their labels."
     return np.array(list(hashlib.sha256(np.stack([hashes, y]).astype("<i8").tobytes()).digest()), np.uint8)
@@ -32,10 +28,11 @@ def digest(hashes: np.ndarray, y: np.ndarray) -> np.ndarray:
 class SampleRecord:
     "The samples that trained a run, and those that were held out."
 
-    train: Marks = _only(np.zeros(0, np.int64))  # noqa: RUF009
+    train: Marks = exact_marks(np.zeros(0, np.int64))  # noqa: RUF009
     held: Marks | None = None  # None in formats 1 and 2. After an update, the latest data's come last
     rows: Any = None  # The held-out samples' positions in the part of the data that they were taken from
     part: Any = None  # The `digest` of that part
+    given: bool = False  # It was a held-out part of the source's own
 
     def __len__(self) -> int:
         return len(self.train.hashes)
@@ -45,15 +42,16 @@ class SampleRecord:
         if self.held is None:
             return {"hashes": torch.tensor(self.train.hashes)}
         arrays = self.train._asdict() | {f"held_{key}": value for key, value in self.held._asdict().items()}
-        return {key: torch.tensor(value) for key, value in (arrays | {"rows": self.rows, "part": self.part}).items()}
+        arrays |= {"rows": self.rows, "part": self.part, "given": self.given}
+        return {key: torch.tensor(value) for key, value in arrays.items()}
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Any]) -> Self:
         "The record of a run of any format."
         if "rows" not in state:
-            return cls(_only(np.asarray(state["hashes"])))
+            return cls(exact_marks(np.asarray(state["hashes"])))
         train, held = (Marks(*(np.asarray(state[side + key]) for key in Marks._fields)) for side in ("", "held_"))
-        return cls(train, held, np.asarray(state["rows"]), np.asarray(state["part"]))
+        return cls(train, held, np.asarray(state["rows"]), np.asarray(state["part"]), bool(state["given"]))
 
     def join(self, later: "SampleRecord") -> "SampleRecord":
         "The record of this run once it has also learnt from the data of `later`."
@@ -63,13 +61,13 @@ class SampleRecord:
         train, held = (Marks(*map(np.concatenate, zip(*side, strict=True))) for side in sides)
         return replace(later, train=train, held=held)
 
-    def trained(self, x: Any) -> np.ndarray:
+    def trained(self, x: Any, y: Any = -1) -> np.ndarray:
         "For each of the stored samples `x`, whether the run trained on it, or on a copy or near-copy of it."
-        return self.train.has(mark(x))
+        return self.train.has(mark(x, y))
 
     def to_score(self, split: Split, own: bool = False, given: bool = False) -> Split:
         "The samples of `split` that may be scored. It should be the run's `own` data, or is a `given` held-out part."
-        marks = mark(split.x)
+        marks = mark(split.x, split.y)
         same = self.held is not None and np.array_equal(digest(marks.hashes, split.y), self.part)
         if self.held is not None and (same or own):
             if not len(self.rows):

@@ -1,0 +1,111 @@
+"""Labels from spreadsheets and from lists of files, and answers written to a spreadsheet."""
+
+import csv
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from geolip.data.loading import load_data, load_labelled
+from geolip.data.tables import read_table, write_table
+
+LABELS = {"001.jpg": "Käfer", "002.JPG": "Größe, klein", "003.png": "Käfer", "010.jpg": "Größe, klein"}
+PLAIN = 'file,label\n001.jpg,Käfer\n002.JPG,"Größe, klein"\n003.png,Käfer\n010.jpg,"Größe, klein"\n'
+SEMICOLONS = "ID;Art\n1;Käfer\n2;Größe, klein\n3;Käfer\n10;Größe, klein\n"
+
+
+def pictures(folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    for k, name in enumerate(LABELS):
+        Image.new("RGB", (8, 8), (k, 2, 3)).save(folder / name, "PNG")
+    return folder
+
+
+def read(root, text, encoding="utf-8", **options):
+    (root / "train.csv").write_bytes(text.encode(encoding))
+    return {Path(path).name: label for path, label in read_table(root / "train.csv", **options).items()}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        PLAIN,
+        PLAIN.replace("\n", "\r\n,\r\n"),
+        PLAIN.replace("\n", "\r"),
+        PLAIN.replace("jpg", "JPG").replace("file,label", "FILE , Label"),
+        PLAIN.replace("\n0", "\nTrain\\0"),
+        PLAIN.partition("\n")[2],
+        "Survey of beetles, spring\n\n" + PLAIN,
+        "Survey of beetles\n" + PLAIN.partition("\n")[2],
+        "sep=;\n" + SEMICOLONS,
+        "Käfer, 2024;\n;\n" + SEMICOLONS,
+        SEMICOLONS.replace(";", "\t"),
+        SEMICOLONS.replace(";", "|"),
+        "".join(f"{k or ''};{line}\n" for k, line in enumerate(SEMICOLONS.splitlines())),  # an index, as pandas writes
+    ],
+)
+def test_every_spelling_gives_the_same_labels(text, encoding, tmp_path):
+    pictures(tmp_path / "train"), pictures(tmp_path / "test")
+    assert read(tmp_path, text, encoding) == LABELS
+
+
+def test_where_the_pictures_may_be(tmp_path):
+    with pytest.raises(ValueError, match="--data-root"):
+        read(tmp_path, SEMICOLONS)
+    assert read(tmp_path, SEMICOLONS, data_root=pictures(tmp_path / "far" / "away").parent) == LABELS
+    assert read(pictures(tmp_path), SEMICOLONS) == LABELS
+    pictures(tmp_path / "far" / "too")
+    with pytest.raises(ValueError, match="may be any of"):
+        read(tmp_path, SEMICOLONS, data_root=tmp_path / "far")
+
+
+def test_doubtful_columns_are_named(tmp_path):
+    text = "left,right,kind,place\n1,2,a,x\n2,3,b,x\n3,10,a,y\n"
+    for options, message in [
+        ({}, "'left', 'right'; choose with --file-column"),
+        ({"file_column": "Right"}, "'kind', 'place'; choose with --label-column"),
+        ({"file_column": "nothing"}, "no single column is called 'nothing'"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            read(pictures(tmp_path), text, **options)
+    assert read(tmp_path, text, file_column="right", label_column="KIND") == {
+        "002.JPG": "a",
+        "003.png": "b",
+        "010.jpg": "a",
+    }
+    assert list(read(tmp_path, "id,target\n1,1\n2,2\n3,1\n10,2\n").values()) == ["1", "2", "1", "2"]
+
+
+def test_untidy_rows(tmp_path, caplog):
+    table = pictures(tmp_path) / "labels.csv"
+    table.write_text("id,label\n99,cat\n1,cat\n1,cat\n2,CAT\n3,dog\n10,\n10,NaN\n")
+    data = load_data(table)
+    assert (data.classes, len(data.train) + len(data.val), data.skipped[0][0]) == (
+        ["cat", "dog"],
+        3,
+        str(tmp_path / "99"),
+    )
+    assert "2 row(s)" in caplog.text and "'CAT' is read as 'cat'" in caplog.text
+    assert load_labelled(table, ["Dog", "Cat"], data.preprocessing).y.tolist() == [1, 1, 0]
+    with pytest.raises(ValueError, match="'1' has two labels"):
+        read(tmp_path, "id,label\n1,cat\n1,dog\n")
+
+
+@pytest.mark.parametrize("labels", [["b", "a"], [9, 4], [True, False], [2.0, 1.0]])
+def test_paths_with_labels_keep_their_type(labels, tmp_path):
+    paths = sorted(pictures(tmp_path).iterdir())
+    for source, root in (paths, None), (np.array(list(LABELS)), tmp_path):
+        data = load_data((source, labels * 2), data_root=root, holdout=0)
+        assert (data.train.names, data.train.y.tolist()) == (list(map(str, paths)), [1, 0, 1, 0])
+        assert repr(data.label_values) == repr(labels[::-1])
+
+
+def test_written_names_stay_text(tmp_path):
+    names = ["=1+1", "+a", "-a", "@a", '猫, "b"\nc', "-1"]
+    write_table(tmp_path / "a.csv", ({"label": name, "angle": -0.5, "error": None} for name in names))
+    with open(tmp_path / "a.csv", encoding="utf-8-sig", newline="") as file:
+        header, *rows = csv.reader(file)
+    assert header == ["label", "angle", "error"]
+    assert rows == [[name, "-0.5", ""] for name in ["'=1+1", "'+a", "'-a", "'@a", *names[4:]]]
