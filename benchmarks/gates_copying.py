@@ -9,8 +9,8 @@ Text: the top-level modules of Python's standard library (Python Software Founda
 Model: local attention, then the branch, then an MLP. The branch attends only to what the local attention cannot see.
 Arms: see ARMS. Every gate is one number. TetherGate has its default, constant signal and the published schedule. The
     free sigmoid is the same gate with no floor and no spring. For a seed, all arms share their weights and batches.
-Tuning: each arm tries every rate in RATES on seed 0, and keeps the one with the lowest final validation loss. It is then
-    run on three seeds. Nothing else is tuned.
+Tuning: each arm tries every rate in RATES on seed 0, and keeps the one with the lowest final validation loss. It is
+    then run on three seeds. Nothing else is tuned.
 Measures:
     1. The result: final test loss in bits per character, and each arm's difference from "no gate", seed by seed. A
        difference counts if it has the same sign on all three seeds and its mean is at least 0.01 bits.

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['find_gates', 'GateHistory', 'GateController']
 
-# %% ../nbs/internals/gates/controller.ipynb #c02
+# %% ../nbs/internals/gates/controller.ipynb #71474af2
 import copy
 from collections.abc import Iterable
 from typing import Any, TypedDict
@@ -16,10 +16,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .checks import check_choice, check_count, check_range
+from .gate_state import GateReadings, GateStack, check_step, signal_varies
 from .layer import param_groups
-from .tethergate import GateReadings, TetherGate, advance_gates, floor_schedule, signal_varies
+from .tethergate import TetherGate, advance_gates, floor_schedule
 
-# %% ../nbs/internals/gates/controller.ipynb #c06
+# %% ../nbs/internals/gates/controller.ipynb #23f60aa8
 def _fit_schedule(total_steps: int | None, given: dict[str, Any]) -> tuple[dict[str, Any], float]:
     "The floor's options and `kappa_sleep` for a run of this length. Options that are `given` stand."
     for name in given:
@@ -34,13 +35,7 @@ def _fit_schedule(total_steps: int | None, given: dict[str, Any]) -> tuple[dict[
     fitted = {"ramp_start": sleep, "tau": 0.06 * int(total_steps), "ramp_end": sleep + max(int(total_steps) // 20, 1)}
     return fitted | given, 1 - (1 - 5e-3) ** (3000 / max(sleep, 1))
 
-
-def _along(ramp: list[float], step: int) -> float:
-    "The value at `step` of a ramp `[first step, length, start value, end value]`."
-    first, length, start, end = ramp
-    return end if step >= first + length else start + (end - start) * (step - first) / length
-
-# %% ../nbs/internals/gates/controller.ipynb #c09
+# %% ../nbs/internals/gates/controller.ipynb #b09b8fca
 def find_gates(model: nn.Module) -> dict[str, TetherGate]:
     "Every `TetherGate` in `model`, by a name that stays the same under DDP and `torch.compile`."
     if not isinstance(model, nn.Module):
@@ -51,44 +46,36 @@ def find_gates(model: nn.Module) -> dict[str, TetherGate]:
     paths = [(name.split("."), module) for name, module in model.named_modules() if isinstance(module, TetherGate)]
     return {".".join(part for part in path if part != "_orig_mod") or "gate": gate for path, gate in paths}
 
-# %% ../nbs/internals/gates/controller.ipynb #c11
+
 def _exempt_from_decay(optimizer: Optimizer, thetas: set[Tensor]) -> None:
     "Move `thetas` out of the groups that would decay them, into copies of those groups that do not."
     for group in list(optimizer.param_groups):
         found = [p in thetas for p in group["params"]]
-        if not (group.get("weight_decay") and any(found)):
-            continue
-        if all(found):
+        if group.get("weight_decay") and found and all(found):
             group["weight_decay"] = 0.0
-            continue
-        if "initial_lr" in group:  # a scheduler has already counted the groups
-            raise ValueError(
-                "the optimiser decays gate thresholds: attach it before making its scheduler, "
-                "or build it from geolip.rules.param_groups"
-            )
-        twin = {key: copy.deepcopy(value) for key, value in group.items() if key != "params"}
-        for key in {"params", "param_names"} & group.keys():
-            twin[key] = [item for item, hit in zip(group[key], found, strict=True) if hit]
-            group[key] = [item for item, hit in zip(group[key], found, strict=True) if not hit]
-        optimizer.add_param_group(twin | {"weight_decay": 0.0})
+        elif group.get("weight_decay") and any(found):
+            if "initial_lr" in group:  # a scheduler has already counted the groups
+                advice = "attach it before making its scheduler, or build it from geolip.param_groups"
+                raise ValueError(f"the optimiser decays gate thresholds: {advice}")
+            twin = {key: copy.deepcopy(value) for key, value in group.items() if key != "params"}
+            for key in {"params", "param_names"} & group.keys():
+                twin[key] = [item for item, hit in zip(group[key], found, strict=True) if hit]
+                group[key] = [item for item, hit in zip(group[key], found, strict=True) if not hit]
+            optimizer.add_param_group(twin | {"weight_decay": 0.0})
 
 
 def _learning_rates(optimizer: Optimizer, gates: dict[str, TetherGate]) -> list[float]:
     "Each threshold's learning rate, having checked that the optimiser trains it and does not decay it."
-    groups = [(group, float(group["lr"])) for group in optimizer.param_groups]
-    homes = {id(p): home for home in groups for p in home[0]["params"]}
-    rates = []
+    homes = {id(p): group for group in optimizer.param_groups for p in group["params"]}
     for name, gate in gates.items():
-        theta = gate.theta
-        group, lr = homes.get(id(theta), groups[0])
-        if theta.requires_grad and id(theta) not in homes:
+        if gate.theta.requires_grad and id(gate.theta) not in homes:
             raise ValueError(f"the optimiser lacks the threshold of {name!r}: make it after adding the gates")
-        if theta.requires_grad and group.get("weight_decay"):
+        if gate.theta.requires_grad and homes[id(gate.theta)].get("weight_decay"):
             raise ValueError(f"the optimiser decays the threshold of {name!r}: call attach(optimizer) before training")
-        rates.append(lr)
-    return rates
+    rates = {id(group): float(group["lr"]) for group in optimizer.param_groups}
+    return [rates[id(homes.get(id(gate.theta), optimizer.param_groups[0]))] for gate in gates.values()]
 
-# %% ../nbs/internals/gates/controller.ipynb #c13
+# %% ../nbs/internals/gates/controller.ipynb #da1ebf8b
 class GateHistory(TypedDict):
     "One gate's record: lists with an entry per recorded step, then the settings that fix its curve."
 
@@ -106,32 +93,11 @@ class GateHistory(TypedDict):
     arg_min: float
 
 
-class _Recorder:
-    "Keeps the latest readings, and evenly spaced earlier ones: `limit` at most."
+class GateController:
+    "Drives all the gates of a model: their floors, their springs, and a record of both."
 
-    def __init__(self, limit: int) -> None:
-        check_count("max_history", limit, 2)
-        self.limit, self.stride = limit, 1
-        self.rows: dict[int, Tensor] = {}
-
-    def add(self, step: int, readings: GateReadings) -> None:
-        if (step - 2) % self.stride:  # the previous row was kept only for being the latest
-            self.rows.pop(step - 1, None)
-        while len(self.rows) >= self.limit:
-            self.stride *= 2
-            self.rows = {at: row for at, row in self.rows.items() if (at - 1) % self.stride == 0}
-        self.rows[step] = torch.stack(readings)
-
-    def table(self, n_gates: int) -> Tensor:
-        "`(steps, readings, gates)`, on the CPU."
-        if not self.rows:
-            return torch.zeros(0, len(GateReadings._fields), n_gates)
-        device = self.rows[max(self.rows)].device
-        return torch.stack([row.to(device) for row in self.rows.values()]).cpu()
-
-# %% ../nbs/internals/gates/controller.ipynb #c15
-class _Stepper:
-    "The part of `GateController` that runs in the training loop."
+    _settings = ("schedule", "kappa_sleep", "anchor", "max_offset", "start_over", "max_history")
+    _saved = (*_settings, "steps", "spring_ramp", "floor_ramps", "kept_floors", "history_stride")
 
     def __init__(
         self,
@@ -147,24 +113,20 @@ class _Stepper:
         group: "dist.ProcessGroup | None" = None,  # The ranks that share these gates; all of them by default
         **floor_kw: Any,  # For `floor_schedule`, overriding what is fitted to `total_steps`
     ) -> None:
-        self.model, self.gates, self.group = model, find_gates(model), group
+        self.model, self.gates, self.group, self.optimizer = model, find_gates(model), group, optimizer
         if not self.gates:
             raise ValueError(f"{type(model).__name__} holds no TetherGate: wrap a branch in Gated first")
         self.schedule, fitted_kappa = _fit_schedule(total_steps, floor_kw)
         self.kappa_sleep = fitted_kappa if kappa_sleep is None else kappa_sleep
-        floor_schedule(0, **self.schedule)  # bad options fail here, not at the first step
-        check_range("wd", wd, 0)
+        check_range("wd", wd, 0)  # bad options fail here, not at the first step
         check_range("kappa_sleep", self.kappa_sleep, 0)
-        check_choice("anchor", anchor, ("global", "local"))
-        if max_offset is not None:
-            check_range("max_offset", max_offset, 0)
-        self.anchor, self.max_offset, self.steps = anchor, max_offset, 0
-        self.spring_ramp: list[float] = [0, 1, wd, wd]
+        check_count("max_history", max_history, 2)
+        check_step(len(self.gates), floor_schedule(0, **self.schedule), 0, anchor, max_offset)
+        self.anchor, self.max_offset, self.start_over = anchor, max_offset, "ramp_start" in floor_kw
+        self.steps, self.max_history, self.history_stride, self.spring_ramp = 0, max_history, 1, [0, 1, wd, wd]
         self.floor_ramps: dict[str, list[float]] = {}
         self.kept_floors: dict[str, float] = {}
-        self.start_over = "ramp_start" in floor_kw
-        self._recorder = _Recorder(max_history)
-        self.optimizer: Optimizer | None = None
+        self._rows: dict[int, Tensor] = {}
         if optimizer is not None:
             self.attach(optimizer)
 
@@ -176,54 +138,32 @@ class _Stepper:
         _learning_rates(optimizer, self.gates)
         self.optimizer = optimizer
 
+    def param_groups(self, weight_decay: float) -> list[dict[str, Any]]:
+        "The model's trainable parameters for an optimiser, with the thresholds in a group that does not decay."
+        return param_groups(self.model, weight_decay)
+
     def step(
         self,
         lr: Optimizer | Tensor | float | None = None,  # A learning rate, or an optimiser; by default the attached one
     ) -> float:  # The scheduled floor
         "Call after each optimiser step, and before the scheduler's."
-        source = self.optimizer if lr is None else lr
-        if source is None:
+        if (lr := self.optimizer if lr is None else lr) is None:
             raise ValueError("step needs a learning rate or an optimiser, unless one is attached")
-        rates = (
-            _learning_rates(source, self.gates) if isinstance(source, Optimizer) else [float(source)] * len(self.gates)
-        )
+        rates = _learning_rates(lr, self.gates) if isinstance(lr, Optimizer) else [float(lr)] * len(self.gates)
         for rate in set(rates):
             check_range("lr", rate, 0)
         self._note_trained_gates()
         self.steps += 1
         floor, wd = floor_schedule(self.steps, **self.schedule), self.wd
-        floors = [max(self.kept_floors.get(name, floor), self._raised(name)) for name in self.gates]
+        floors = [max(self.kept_floors.get(name, floor), self._at(self.floor_ramps.get(name))) for name in self.gates]
         k = [self.kappa_sleep if f == 1 else rate * wd for f, rate in zip(floors, rates, strict=True)]
-        gates = list(self.gates.values())
-        shared = floors[0] if len(set(floors)) == 1 else floors
-        self._recorder.add(self.steps, advance_gates(gates, shared, k, self.anchor, self.max_offset, self.group))
+        self._record(advance_gates(list(self.gates.values()), floors, k, self.anchor, self.max_offset, self.group))
         return floor
-
-    def _note_trained_gates(self) -> None:
-        "Reads the floors from the device, but only until the first step, so that weights may be loaded up to then."
-        if self.steps == 0 and not self.start_over:
-            floors = {name: gate.floor.item() for name, gate in self.gates.items()}
-            self.kept_floors = {name: self.schedule.get("f_min", f) for name, f in floors.items() if f < 1}
-
-    def _raised(self, name: str) -> float:
-        "The floor that `reopen` asks for at present."
-        return _along(self.floor_ramps[name], self.steps) if name in self.floor_ramps else 0.0
 
     @property
     def wd(self) -> float:
         "The spring's present strength."
-        return _along(self.spring_ramp, self.steps)
-
-# %% ../nbs/internals/gates/controller.ipynb #c17
-class GateController(_Stepper):
-    "Drives all the gates of a model: their floors, their springs, and a record of both."
-
-    _settings = ("schedule", "kappa_sleep", "anchor", "max_offset", "start_over")
-    _saved = (*_settings, "steps", "spring_ramp", "floor_ramps", "kept_floors")
-
-    def param_groups(self, weight_decay: float) -> list[dict[str, Any]]:
-        "The model's trainable parameters for an optimiser, with the thresholds in a group that does not decay."
-        return param_groups(self.model, weight_decay)
+        return self._at(self.spring_ramp)
 
     def ramp_spring(self, wd: float, steps: int = 200) -> None:
         "Take the spring's strength from its present value to `wd`, in a straight line."
@@ -241,7 +181,7 @@ class GateController(_Stepper):
         self._note_trained_gates()
         for name in chosen:
             usual = self.kept_floors.get(name, floor_schedule(self.steps, **self.schedule))
-            start = max(self._raised(name), min(usual, floor))  # never a jump
+            start = max(self._at(self.floor_ramps.get(name)), min(usual, floor))  # never a jump
             self.floor_ramps[name] = [self.steps, int(steps), float(start), float(floor)]
 
     def release(self, names: str | Iterable[str] | None = None, steps: int = 200) -> None:
@@ -251,26 +191,22 @@ class GateController(_Stepper):
     @property
     def history(self) -> dict[str, GateHistory]:
         "Each gate's record, as plain lists and numbers. Reading it waits for the device once."
-        columns = self._recorder.table(len(self.gates)).permute(2, 1, 0).tolist()
         records: dict[str, Any] = {}
-        for (name, gate), series in zip(self.gates.items(), columns, strict=True):
-            records[name] = {"step": list(self._recorder.rows), **dict(zip(GateReadings._fields, series, strict=True))}
+        for (name, gate), series in zip(self.gates.items(), self._table().permute(2, 1, 0).tolist(), strict=True):
+            records[name] = {"step": list(self._rows), **dict(zip(GateReadings._fields, series, strict=True))}
             records[name] |= {"beta": gate.beta, "g_target": gate.g_target, "arg_min": gate.arg_min}
         return records
 
     def flat_gates(self) -> list[str]:
         "The gates whose signal has been constant, by choice or not, so that they treat all inputs alike."
-        mean = torch.stack([gate.ema_s for gate in self.gates.values()])
-        variance, updates = torch.stack([gate.spread for gate in self.gates.values()]).unbind(1)
-        flat = (updates > 0) & ~signal_varies(mean, variance)
+        stack = GateStack(list(self.gates.values()))
+        flat = (stack.updates > 0) & ~signal_varies(stack.mean, stack.variance)
         return [name for name, is_flat in zip(self.gates, flat.tolist(), strict=True) if is_flat]
 
     def state_dict(self) -> dict[str, Any]:
         "Plain values and one tensor, `history`. The gates' own state is in the model's `state_dict`."
-        recorder = self._recorder
         state = {key: copy.deepcopy(getattr(self, key)) for key in self._saved}
-        state |= {"names": list(self.gates), "max_history": recorder.limit, "history_stride": recorder.stride}
-        return state | {"history_steps": list(recorder.rows), "history": recorder.table(len(self.gates))}
+        return state | {"names": list(self.gates), "history_steps": list(self._rows), "history": self._table()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         "Continue from `state`, with its schedule and settings in place of this controller's."
@@ -278,7 +214,28 @@ class GateController(_Stepper):
             raise ValueError(f"this is not a GateController's state: it lacks {', '.join(missing)}")
         if list(state["names"]) != list(self.gates):
             raise ValueError(f"the state is for the gates {state['names']}, but this model has {list(self.gates)}")
-        for key in self._saved:
-            setattr(self, key, copy.deepcopy(state[key]))
-        self._recorder.limit, self._recorder.stride = state["max_history"], state["history_stride"]
-        self._recorder.rows = dict(zip(state["history_steps"], state["history"].clone(), strict=True))
+        vars(self).update({key: copy.deepcopy(state[key]) for key in self._saved})
+        self._rows = dict(zip(state["history_steps"], state["history"].clone(), strict=True))
+
+    def _note_trained_gates(self) -> None:
+        if self.steps == 0 and not self.start_over:
+            floors = {name: gate.floor.item() for name, gate in self.gates.items()}
+            self.kept_floors = {name: self.schedule.get("f_min", f) for name, f in floors.items() if f < 1}
+
+    def _at(self, ramp: list[float] | None) -> float:
+        first, length, start, end = ramp or (0, 0, 0.0, 0.0)
+        return end if self.steps >= first + length else start + (end - start) * (self.steps - first) / length
+
+    def _record(self, readings: GateReadings) -> None:
+        if (self.steps - 2) % self.history_stride:  # the previous row was kept only for being the latest
+            self._rows.pop(self.steps - 1, None)
+        while len(self._rows) >= self.max_history:
+            self.history_stride *= 2
+            self._rows = {at: row for at, row in self._rows.items() if (at - 1) % self.history_stride == 0}
+        self._rows[self.steps] = torch.stack(readings)
+
+    def _table(self) -> Tensor:
+        "`(steps, readings, gates)`, on the CPU."
+        if not (rows := list(self._rows.values())):
+            return torch.zeros(0, len(GateReadings._fields), len(self.gates))
+        return torch.stack([row.to(rows[-1].device) for row in rows]).cpu()

@@ -18,14 +18,14 @@ from .checks import check_choice, check_range
 from .precision import precise
 from .tethergate import TetherGate
 
-# %% ../nbs/internals/gates/gating.ipynb #c06
+# %% ../nbs/internals/gates/gating.ipynb #8d657e92
 SIGNALS: dict[str, Callable[[Tensor, int], Tensor]] = {
     "peak": lambda x, dim: x.abs().amax(dim),
     "rms": lambda x, dim: torch.linalg.vector_norm(precise(x), dim=dim) / x.shape[dim] ** 0.5,
     "mean": lambda x, dim: precise(x).mean(dim),
 }
 
-# %% ../nbs/internals/gates/gating.ipynb #c08
+
 class Signal(nn.Module):
     "Reads a gate's signal from `x`, with as many axes as `x`, so that it broadcasts over any number of features."
 
@@ -49,17 +49,10 @@ class Signal(nn.Module):
             return self.align(SIGNALS[self.source](x, self._axis(x)), x)
         if callable(self.source):
             return self.align(self.source(x), x)
-        return torch.full(
-            (1,) * x.ndim, self.source, dtype=torch.promote_types(x.dtype, torch.float32), device=x.device
-        )
+        return x.new_full((1,) * x.ndim, self.source, dtype=torch.promote_types(x.dtype, torch.float32))
 
-    def align(
-        self,
-        values: Tensor,  # One per position (the shape of `x` less its feature axis), per row, per entry, or just one
-        x: Tensor,
-        name: str = "signal",  # For the error message
-    ) -> Tensor:
-        "`values` with axes of length 1 added, so that it lines up with `x`. Masks go through here too."
+    def align(self, values: Tensor, x: Tensor, name: str = "signal") -> Tensor:
+        "A signal or mask (per position, per row, per entry or just one), with axes of length 1 added to fit `x`."
         if not isinstance(values, Tensor):
             raise ValueError(f"{name} must be a tensor; got {type(values).__name__}")
         out = values
@@ -79,7 +72,7 @@ class Signal(nn.Module):
     def extra_repr(self) -> str:
         return "" if isinstance(self.source, nn.Module) else str(getattr(self.source, "__name__", self.source))
 
-# %% ../nbs/internals/gates/gating.ipynb #c11
+# %% ../nbs/internals/gates/gating.ipynb #b2d3ce69
 class Gated(nn.Module):
     "`x + g * branch(x)`, where `g` is a `TetherGate` on a signal read from `x`."
 
@@ -103,6 +96,10 @@ class Gated(nn.Module):
         self.pass_mask, self._branch_has_mask = pass_mask, False
         with suppress(ValueError):  # built-in functions have no signature
             self._branch_has_mask = "mask" in inspect.signature(getattr(branch, "forward", branch)).parameters
+
+    def reset_parameters(self) -> None:
+        "Put the gate back to sleep. The branch is yours, and may be pretrained, so it is left as it is."
+        self.gate.reset_parameters()
 
     def forward(
         self,

@@ -1,13 +1,16 @@
 import copy
+import inspect
 import json
 import os
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
 import torch
-from peft import IA3Config, LoraConfig, PeftConfig, PeftModel, get_peft_model
+from peft import IA3Config, LoraConfig, LoraModel, PeftConfig, PeftModel, get_peft_model
+from peft.tuners import lora
 from safetensors.torch import load_file, save_file
 from torch import nn
 from transformers import (
@@ -23,7 +26,7 @@ from transformers import (
     TrainingArguments,
 )
 
-from geolip.adapters import GateCallback, gate_lora, load_gated_lora
+from geolip.adapters import GateCallback, gate_lora, load_gated_lora, save_plain_lora
 from geolip.controller import GateController, find_gates
 from geolip.tethergate import advance_gates
 
@@ -213,6 +216,10 @@ def test_loading_the_wrong_thing(tmp_path):
     save_file({key: value.clone() for key, value in load_file(weights).items() if "floor" not in key}, weights)
     with pytest.raises(RuntimeError, match="missing adapter keys"):
         load_gated_lora(base(), tmp_path)
+    gated().save_pretrained(tmp_path)
+    save_file({"base_model.model.score.weight": torch.ones(1)} | copy.deepcopy(load_file(weights)), weights)
+    with pytest.raises(RuntimeError, match=r"unexpected.*score"):
+        load_gated_lora(base(), tmp_path)
     weights.rename(tmp_path / "adapter_model.bin")
     with pytest.raises(FileNotFoundError, match="safetensors"):
         load_gated_lora(base(), tmp_path)
@@ -247,6 +254,118 @@ def test_per_token_gates_refuse_to_merge_and_nothing_changes(method):
     assert_same(logits(model), expected)
     getattr(model, method)(adapter_names=["default"])
     torch.testing.assert_close(logits(model), logits(plain()))
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"use_rslora": True, "rank_pattern": {"c_fc": 2}, "modules_to_save": ["ln_f"]}]
+)
+def test_a_plain_adapter_gives_the_same_logits_and_the_model_is_untouched(tmp_path, options):
+    model = wake(gate_lora(plain(**options), g_target=0.3))
+    before = snapshot(model)
+    save_plain_lora(model, tmp_path / "plain")
+    assert model.training
+    assert_same(snapshot(model), before)
+    torch.testing.assert_close(logits(PeftModel.from_pretrained(base(), tmp_path / "plain")), logits(model))
+    assert (logits(model) - logits(plain(**options))).abs().max() > 0.01
+
+    plain(**options).save_pretrained(tmp_path / "peft")
+    ours, theirs = (tmp_path / "plain", tmp_path / "peft")
+    assert PeftConfig.from_pretrained(ours) == PeftConfig.from_pretrained(theirs)
+    assert (
+        load_file(ours / "adapter_model.safetensors").keys() == load_file(theirs / "adapter_model.safetensors").keys()
+    )
+    model.save_pretrained(tmp_path / "gated")
+    assert_same(logits(load_gated_lora(base(), tmp_path / "gated")), logits(model))
+
+
+def test_a_plain_adapter_is_refused_where_gates_would_be_lost(tmp_path):
+    model = gated("peak")
+    model.add_adapter("constant", config())
+    model.set_adapter("constant")
+    wake(gate_lora(model))
+    with pytest.raises(ValueError, match="each token has its own opening"):
+        save_plain_lora(model, tmp_path)
+    assert not list(tmp_path.iterdir())
+    save_plain_lora(model, tmp_path, selected_adapters=["constant"])
+    torch.testing.assert_close(logits(PeftModel.from_pretrained(base(), tmp_path / "constant")), logits(model))
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="holds a gated adapter"):
+        save_plain_lora(model, tmp_path, selected_adapters=["constant"])
+    with pytest.raises(ValueError, match="must be a LoRA model"):
+        save_plain_lora(base(), tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`", "ignore:.*(tie_word_embeddings|weight_tying)")
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"modules_to_save": ["wte", "lm_head"]},
+        {"modules_to_save": ["wte"], "ensure_weight_tying": True},
+        {"trainable_token_indices": [33, 34]},
+    ],
+)
+def test_an_adapter_with_added_tokens_comes_back(tmp_path, options):
+    def grown(seed):
+        model = AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+        torch.manual_seed(seed)  # the new rows are random, so they must come from the adapter
+        model.resize_token_embeddings(36, mean_resizing=False)
+        return model
+
+    base().save_pretrained(tmp_path / "base")
+    model, ids = wake(gate_lora(get_peft_model(grown(0), config(**options)))).eval(), torch.arange(28, 36)[None]
+    for weight in model.parameters():
+        weight.data += 0.1 * weight.requires_grad * torch.randn_like(weight)
+    model.save_pretrained(tmp_path / "gated")
+    assert_same(load_gated_lora(grown(1), tmp_path / "gated")(ids).logits, model(ids).logits)
+    save_plain_lora(model, tmp_path / "plain")
+    with warnings.catch_warnings(action="ignore"):  # peft warns of the spare copies in its own adapters too
+        loaded = PeftModel.from_pretrained(grown(1), tmp_path / "plain")
+    torch.testing.assert_close(loaded(ids).logits, model(ids).logits)
+
+
+@pytest.mark.filterwarnings("ignore:You are trying to modify a model", "ignore:Already found a `peft_config`")
+def test_running_a_cell_twice_starts_the_adapter_anew(tmp_path):
+    shared = base()
+    first = wake(gate_lora(get_peft_model(shared, config()), "peak"))
+    expected = logits(first)
+    first.save_pretrained(tmp_path)
+    second = get_peft_model(shared, config(init_lora_weights=True, r=2))
+    assert not find_gates(second)
+    assert_same(logits(gate_lora(second)), logits(base()))
+    second.train()(IDS, attention_mask=MASK)
+    assert list(counts(second).values()) == [15] * 4
+    for _ in range(2):
+        assert_same(logits(load_gated_lora(shared, tmp_path)), expected)
+    with pytest.raises(ValueError, match=r"already gated in .*c_fc: to start again"):  # peft leaves the old c_fc there
+        gate_lora(get_peft_model(shared, config(target_modules=["c_attn"])))
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "parameters"),
+    [
+        (lora.layer.LoraVariant, "forward", "module active_adapter x result"),
+        (lora.layer.LoraVariant, "merge_safe", "module active_adapter orig_weight"),
+        (lora.layer.LoraVariant, "merge_unsafe", "module active_adapter orig_weight"),
+        (lora.layer.LoraVariant, "unmerge", "module active_adapter orig_weight"),
+        (lora.layer.LoraVariant, "supports_lora_conversion", "self"),
+        (lora.Linear, "adapter_layer_names", None),
+        (lora.Linear, "other_param_names", None),
+        (lora.Linear, "update_layer", "self adapter_name"),
+        (lora.Linear, "get_delta_weight", "self adapter"),
+        (LoraModel, "merge_adapter", "self adapter_names"),
+        (LoraModel, "merge_and_unload", "self progressbar safe_merge adapter_names"),
+        (LoraModel, "unload", "self"),
+        (LoraModel, "inject_adapter", "self model adapter_name"),
+        (LoraModel, "add_weighted_adapter", "self adapters"),
+        (LoraConfig, "to_dict", "self"),
+    ],
+)
+def test_peft_still_has_what_we_override(owner, name, parameters):
+    message = f"peft has changed {owner.__name__}.{name}, which geolip.adapters overrides"
+    assert hasattr(owner, name), message
+    if parameters:
+        assert " ".join([*inspect.signature(getattr(owner, name)).parameters, ""]).startswith(parameters + " "), message
 
 
 def test_disable_unload_and_deepcopy():

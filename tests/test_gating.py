@@ -121,3 +121,24 @@ def test_compiles_as_one_graph_that_follows_the_steps(checkpointed, signal):
 def test_bad_input_is_refused(call, message):
     with pytest.raises(ValueError, match=message):
         call(torch.randn(2, 3, 4))
+
+
+def test_built_on_meta_and_reset_with_hooks_that_fire():
+    with torch.device("meta"):
+        block = Gated(nn.Linear(4, 4), "peak")
+    called, x = [], torch.randn(3, 4)
+    for name, module in block.to_empty(device="cpu").named_modules():
+        getattr(module, "reset_parameters", lambda: None)()
+        module.register_forward_hook(lambda *_, name=name: called.append(name))
+    out = block(x)
+    assert sorted(called) == ["", "branch", "gate", "signal"]
+    assert_close(out, x + block.branch(x))
+
+
+def test_a_reset_restarts_the_gate_and_keeps_the_branch():
+    block, x = Gated(nn.Linear(4, 4)), torch.randn(3, 4)
+    new = block(x)
+    settle(block, x)
+    assert not torch.equal(block(x), new)
+    block.reset_parameters()
+    assert torch.equal(block(x), new)

@@ -1,6 +1,7 @@
 import copy
 import math
 import os
+import pickle
 import warnings
 from datetime import timedelta
 
@@ -8,8 +9,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 from geolip.tethergate import TetherGate, advance_gates, floor_schedule, tethergate_step
@@ -302,6 +305,54 @@ def test_the_step_reads_nothing_back_and_its_work_does_not_grow_with_the_gates()
         counts.append(len(calls))
         assert not any("_local_scalar_dense" in call for call in calls)
     assert counts[0] == counts[1] > 0
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+def test_a_step_on_a_device_copies_nothing_to_or_from_it_and_uses_no_float64(mixed):
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            out = func(*args, **(kwargs or {}))
+            seen.update((t.device.type, t.dtype) for t in tree_leaves((args, out)) if isinstance(t, torch.Tensor))
+            return out
+
+    class Calls(TorchFunctionMode):  # `new_tensor` and `tensor` make their copy out of the dispatcher's sight
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            calls.add(func.__name__)
+            return func(*args, **(kwargs or {}))
+
+    seen, calls = set(), set()
+    options = [{"beta": 4.0 + i, "standardize": i == 0, "calibrate": i == 1} if mixed else {} for i in range(3)]
+    gates = [TetherGate(**each).to("meta") for each in options]  # any read from the meta device raises
+    gates[2].requires_grad_(not mixed)
+    with Watch(), Calls():
+        [gate(0.5) for gate in gates]
+        advance_gates(gates, *(([0.1, 0.2, 0.3], [0.1, 0.2, 0.2]) if mixed else (0.1, 0.2)))
+    assert seen == {("meta", torch.float32), ("meta", torch.bool)}
+    assert "lerp" in calls and not calls & {"new_tensor", "tensor", "as_tensor"}
+
+
+@pytest.mark.parametrize("start", ["trained", "meta"])
+def test_reset_parameters_gives_a_new_gate(start):
+    with torch.device("cpu" if start == "trained" else "meta"):
+        gate = TetherGate(theta_init=0.3, standardize=True)
+    if start == "trained":
+        settle([gate], [torch.randn(5)])
+        gate(1.0)
+    else:
+        gate.to_empty(device="cpu")
+    gate.reset_parameters()
+    same_state(gate, TetherGate(theta_init=0.3, standardize=True))
+
+
+def test_the_tally_is_saved_and_moved_like_a_buffer_but_is_not_one():
+    model = nn.Sequential(TetherGate())
+    model(torch.tensor([1.0, 3.0]))
+    assert list(model.state_dict()) == ["0.theta", "0.floor", "0.ema_s", "0.spread", "0.pending"]
+    assert "0.pending" not in dict(model.named_buffers())
+    assert pickle.loads(pickle.dumps(model)).state_dict()["0.pending"].tolist() == [2, 2, 1, 1]
+    with pytest.raises(RuntimeError, match=r'Missing key.*"0\.pending"'):
+        model.load_state_dict({key: value for key, value in model.state_dict().items() if key != "0.pending"})
+    assert model.to("meta")[0].pending.is_meta, "Module.to no longer goes through Module._apply"
 
 
 @pytest.mark.parametrize(
