@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['signal_varies', 'standard_scale', 'GateState', 'check_step', 'GateReadings', 'GateStack']
 
-# %% ../nbs/internals/gates/gate_state.ipynb #73c1ee8f
+# %% ../nbs/internals/gates/gate_state.ipynb #6313c059
 import warnings
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from operator import attrgetter
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -57,7 +57,7 @@ def standard_scale(mean: Tensor, variance: Tensor, updates: Tensor, beta: Tensor
     "The factor that standardises a signal: 1 if it is constant, and 0 while nothing is known about it."
     return torch.where(signal_varies(mean, variance), 2 / beta * variance.rsqrt(), updates.sign())
 
-# %% ../nbs/internals/gates/gate_state.ipynb #06bcb604
+# %% ../nbs/internals/gates/gate_state.ipynb #3bb447cb
 _TRACKER = ModuleTracker()  # never entered, so it hooks nothing; it tells whether a backward pass is running
 
 
@@ -98,10 +98,6 @@ class GateState(Layer):
 
     def after_move(self) -> None:
         self.pending = self.floor.new_zeros(4) if self.pending.is_meta else self.pending.to(self.floor)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        super()._apply(fn, recurse).after_move()
-        return self
 
     def _observe(self, s: Tensor, g: Tensor, mask: Tensor | None, learning: bool) -> None:
         eager = not torch.compiler.is_compiling()

@@ -352,7 +352,7 @@ def test_the_tally_is_saved_and_moved_like_a_buffer_but_is_not_one():
     assert pickle.loads(pickle.dumps(model)).state_dict()["0.pending"].tolist() == [2, 2, 1, 1]
     with pytest.raises(RuntimeError, match=r'Missing key.*"0\.pending"'):
         model.load_state_dict({key: value for key, value in model.state_dict().items() if key != "0.pending"})
-    assert model.to("meta")[0].pending.is_meta, "Module.to no longer goes through Module._apply"
+    assert model.to("meta")[0].pending.is_meta
 
 
 @pytest.mark.parametrize(
