@@ -4,8 +4,8 @@
     python benchmarks/libraries.py            # about 30 seconds
     python benchmarks/libraries.py --memory   # leave-one-out kNN on 200,000 rows
 
-Each command replaces its own part of benchmarks/results/libraries.json. Where geolip is less than twice as fast,
-`floor_ms` is the time of its matrix products alone. The two sides do not always do the same work:
+Each command replaces its own part of benchmarks/results/libraries.json.
+The two sides do not always do the same work:
 
 - `nce_loss`, forward and backward, on `size` pairs of width 128. Ours compares each row with the other view only, which
   is B x B similarities, and also gives the matching accuracy. NT-Xent takes negatives from both views, which is
@@ -34,7 +34,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from parts import Products, assert_agree, median_ms
+from parts import assert_agree, median_ms
 from record import RESULTS, record
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
@@ -137,8 +137,6 @@ def compare() -> list[dict[str, Any]]:
             # One after the other: in turns, each library's idle threads would spin through the other's time.
             other_ms, geolip_ms = (median_ms(run, seconds=0.2)[0] for run in (theirs, ours))
             row = {"name": name, "other": other, "size": size, "other_ms": other_ms, "geolip_ms": geolip_ms}
-            if other_ms < 2 * geolip_ms:
-                (row["floor_ms"],) = median_ms(Products(ours), seconds=0.1)
             print(*row.values(), f"{other_ms / geolip_ms:.2f}x", sep=" | ", flush=True)
             rows.append(row)
     return rows

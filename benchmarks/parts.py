@@ -4,21 +4,18 @@
 
 Sizes are the published ones. Layers are timed forward and backward, after a check that both forms give the same
 output. The two forms take turns, so that noise falls on both alike, and the median time of each goes to
-benchmarks/results/parts.json. At batch 1 and 256, `floor_ms` is the time of our matrix products alone, with nothing
-between them. It takes about 40 seconds.
+benchmarks/results/parts.json. It takes about 40 seconds.
 """
 
 import statistics
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 import naive
 import torch
 from record import record
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import geolip
 
@@ -127,29 +124,6 @@ def median_ms(*runs: Callable[[], object], seconds: float = 0.6, rounds: int = 3
     return [round(1000 * statistics.median(taken[1:]), 3) for taken in times]
 
 
-class Products(TorchDispatchMode):
-    "Records the matrix products that `run` makes, forward and backward. Calling it makes them again, and nothing else."
-
-    NAMES = ("mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward")
-
-    def __init__(self, run: Callable[[], object]) -> None:
-        super().__init__()
-        self.calls: list[Callable[[], object]] = []
-        with self:
-            run()
-
-    def __torch_dispatch__(self, func: Any, types: object, args: tuple = (), kwargs: dict | None = None) -> object:
-        call = partial(func, *args, **kwargs or {})
-        if func.overloadpacket.__name__ in self.NAMES:
-            self.calls.append(call)
-        return call()
-
-    @torch.no_grad()
-    def __call__(self) -> None:
-        for call in self.calls:
-            call()
-
-
 def main() -> None:
     torch.manual_seed(0)
     cases = []
@@ -157,8 +131,6 @@ def main() -> None:
     for name, batch, theirs, ours in all_cases():
         naive_ms, geolip_ms = median_ms(theirs, ours)
         cases.append({"name": name, "batch": batch, "naive_ms": naive_ms, "geolip_ms": geolip_ms})
-        if batch in (1, 256):
-            (cases[-1]["floor_ms"],) = median_ms(Products(ours), seconds=0.2)
         print(f"{name:12}{batch or '':>6}{naive_ms:10.2f}{geolip_ms:11.2f}{naive_ms / geolip_ms:7.2f}", flush=True)
     record("parts", "python benchmarks/parts.py", cases=cases)
 

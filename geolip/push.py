@@ -29,9 +29,9 @@ def class_centroids(emb: Tensor, labels: Tensor) -> Tensor:
     sums = F.embedding_bag(order, emb, starts, mode="sum", per_sample_weights=weights)
     return normalize(sums[sums.norm(dim=1) > 1e-5 * counts])
 
-# %% ../nbs/tutorial/08_push.ipynb #41135f30
+# %% ../nbs/tutorial/08_push.ipynb #a1134765
 def share_anchors(cos: Tensor) -> Tensor:
-    "From the `(A, C)` cosines between anchors and centroids, the centroid that each anchor serves."
+    "From the `(A, C)` cosines between anchors and centroids, the one that each anchor serves."
     n_anchors, n_classes = cos.shape
     seats_each = -(-n_anchors // n_classes)  # rounded up
     cost = np.tile(-cos.detach().cpu().double().numpy(), seats_each)  # (A, seats)
