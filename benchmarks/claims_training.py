@@ -23,10 +23,9 @@ from record import RESULTS, record
 from torch import Tensor
 
 import geolip
-from geolip import Constellation, InternalConstellationCore, RelayLayer
+from geolip import RECIPES, Constellation, InternalConstellationCore, RelayLayer
 from geolip.layer import undecayed_parameters
 from geolip.objective import CoreOutput
-from geolip.train.recipes import RECIPES
 
 EPOCHS, IMAGE_SIZE, RATES = 5, 14, (3e-4, 1e-3, 3e-3, 1e-2)
 N_ANCHORS = 88  # More than the 64 dimensions, as in the published model; otherwise repulsion has nothing to do
@@ -46,9 +45,8 @@ def train(
 ) -> geolip.Run:
     core = {"n_anchors": N_ANCHORS} | changes.pop("core", {})
     recipe = replace(RECIPES["published"], lr=lr, core=core, **changes)
-    return geolip.fit(
-        data, data_root=data_root, recipe=recipe, epochs=epochs, image_size=IMAGE_SIZE, seed=seed, progress=False
-    )
+    settings = {"head": "geolip", "recipe": recipe, "epochs": epochs, "image_size": IMAGE_SIZE, "seed": seed}
+    return geolip.fit(data, data_root=data_root, progress=False, **settings)
 
 
 def probe_core() -> tuple[InternalConstellationCore, Tensor]:
