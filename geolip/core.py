@@ -25,7 +25,7 @@ from .precision import precise
 from .push import AnchorPush
 from .sphere import normalize
 
-# %% ../nbs/tutorial/13_core.ipynb #ec89888d
+# %% ../nbs/tutorial/13_core.ipynb #59fca506
 class InternalConstellationCore(Layer):
     "The GeoLIP head: `(B, dim)` features in; logits, and every stage on the way to them, out."
 
@@ -100,7 +100,9 @@ class InternalConstellationCore(Layer):
         check_views(v1, v2)
         return self(torch.cat([v1, v2]))
 
-    def compute_loss(self, output: CoreOutput, targets: Tensor, **weights: Any) -> tuple[Tensor, dict[str, Tensor]]:
+    def compute_loss(
+        self, output: CoreOutput, targets: Tensor, **weights: Any
+    ) -> tuple[Tensor, dict[str, Tensor]]:  # fmt: skip
         "`three_domain_loss` of one view or of two. Each keyword changes only that one setting."
         options = self.loss_options | weights
         return three_domain_loss(output, targets, self.constellation, **options)

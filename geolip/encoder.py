@@ -59,7 +59,7 @@ class ConvEncoder(Layer):
                 twin.blocks[k], twin.blocks[k + 1] = fuse_conv_bn_eval(conv, norm), nn.Identity()
         return twin
 
-# %% ../nbs/tutorial/14_encoder.ipynb #66a44c9a
+# %% ../nbs/tutorial/14_encoder.ipynb #2ab50985
 class BackboneAndHead(nn.Module):
     "A backbone, pooled to one row for each input, and the `head` that a subclass puts on top."
 
@@ -87,7 +87,9 @@ class BackboneAndHead(nn.Module):
         check_views(v1, v2)
         return self.classify(torch.cat([self.features(v1), self.features(v2)]))
 
-    def compute_loss(self, output: Any, targets: Tensor, **weights: Any) -> tuple[Tensor, dict[str, Tensor]]:
+    def compute_loss(
+        self, output: Any, targets: Tensor, **weights: Any
+    ) -> tuple[Tensor, dict[str, Tensor]]:  # fmt: skip
         "The head's loss, of one view or of two, and a record of its parts."
         return self.head.compute_loss(output, targets, **weights)
 

@@ -40,7 +40,7 @@ def ce_loss_paired(
     check_targets("targets", targets, *logits1.shape)
     return ce_loss(torch.cat([logits1, logits2]), torch.cat([targets, targets]), label_smoothing)
 
-# %% ../nbs/tutorial/11_losses.ipynb #2a7d142e
+# %% ../nbs/tutorial/11_losses.ipynb #eba3e663
 def nce_loss(
     z1: Tensor,  # `(B, D)`, one view
     z2: Tensor | None,  # `(B, D)`, the other view in the same order, or None if there is only one
@@ -70,7 +70,9 @@ def nce_loss(
 def _same_class(labels: Tensor, n_rows: int) -> Tensor:
     "`(B, B)`: the chance that two rows have the same class."
     check_targets("labels", labels, n_rows)
-    return labels[:, None] == labels if labels.ndim == 1 else sphere.cosines(labels, labels).detach()
+    if labels.ndim == 1:
+        return labels[:, None] == labels
+    return sphere.cosines(labels, labels).detach()
 
 # %% ../nbs/tutorial/11_losses.ipynb #aa2b1209
 def assign_nce_loss(

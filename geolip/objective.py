@@ -31,7 +31,7 @@ class CoreOutput(TypedDict):
     patchwork: Tensor  # (N, n_comp * d_comp)
     bridge: Tensor  # (N, A) the patchwork's guess at the assignment, as logits
 
-# %% ../nbs/tutorial/12_objective.ipynb #2ffdae87
+# %% ../nbs/tutorial/12_objective.ipynb #965aa700
 LOSS_DOMAINS = {
     "external": ("ce", "nce_emb"),
     "geometric": ("nce_pw", "bridge"),
@@ -71,7 +71,7 @@ def three_domain_loss(
         check_range(f"w_{name}", weight, 0)
     check_range("cv_target", cv_target, 0)
     logits, cos, assignment = output["logits"], output["cos"], output["assignment"]
-    row_targets = targets_for(logits, targets)
+    bridge, row_targets = output["bridge"], targets_for(logits, targets)
     paired, join = len(logits) > len(targets), gather or (lambda rows: rows)
 
     def nce(rows: Tensor, temperature: float, normalize: bool) -> tuple[Tensor, Tensor]:
@@ -88,7 +88,7 @@ def three_domain_loss(
     if w_nce_pw:
         parts["nce_pw"], _ = nce(output["patchwork"], 0.1, normalize=True)
     if w_bridge:
-        parts["bridge"], parts["bridge_agreement"] = losses.bridge_loss(output["bridge"], assignment)
+        parts["bridge"], parts["bridge_agreement"] = losses.bridge_loss(bridge, assignment)
     if w_assign:
         parts["assign"], parts["assign_entropy"] = losses.assign_bce_loss(assignment, cos)
     if w_assign_nce:
