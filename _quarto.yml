@@ -7,15 +7,16 @@ format:
     toc: true
     toc-depth: 2
     code-summary: "Show the code"
-    code-overflow: wrap
+    code-overflow: scroll
     grid:
-      sidebar-width: 260px
-      body-width: 880px
-      margin-width: 200px
+      sidebar-width: 235px
+      body-width: 950px
+      margin-width: 160px
     include-in-header:
       text: |
         <link rel="icon" href="/site/icon.svg">
         <script defer src="/site/explorer.js"></script>
+        <script defer src="/site/page.js"></script>
 
 website:
   search: true

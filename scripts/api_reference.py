@@ -14,12 +14,12 @@ from fastcore.docments import docments
 
 import geolip
 
-WIDTH = 100  # a longer signature gets one parameter to a line
+WIDTH = 80  # a longer signature gets one parameter to a line
 EXTRAS = ["adapters"]  # modules that `import geolip` leaves out, because each needs the extra of the same name
 
 
 def public_names() -> dict[str, str]:
-    "Each name that `geolip` offers, and the module that defines it, such as `sphere` or `viz.progress`."
+    "Each name that `geolip` offers, and the module that defines it, such as `sphere` or `viz.globe`."
     stub = ast.parse(Path(geolip.__file__).with_suffix(".pyi").read_text(encoding="utf-8"))
     imports = [node for node in stub.body if isinstance(node, ast.ImportFrom)]
     names = {alias.name: node.module or alias.name for node in imports for alias in node.names}

@@ -10,6 +10,7 @@ name to a repository URL. Only notebooks with an `#| exec_doc` cell are run; the
 import argparse
 import ast
 import html
+import json
 import os
 import re
 import shutil
@@ -17,6 +18,7 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
+from collections.abc import Iterable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -69,6 +71,12 @@ class Page:
     @property
     def html(self) -> str:
         return re.sub(r"(^|/)\d+_", r"\1", self.file).removesuffix(".ipynb").lower() + ".html"
+
+    @property
+    def label(self) -> str:
+        "Its name in the sidebar, where the lessons are numbered."
+        number = re.match(r"tutorial/0?(\d+)", self.file)
+        return "Start here" if self.file == "index.ipynb" else f"{number[1]} · {self.title}" if number else self.title
 
     @property
     def folders(self) -> tuple[str, ...]:
@@ -138,8 +146,10 @@ class Presenter:
             cell.source = f'#| code-fold: true\n#| code-summary: "Imports for the {whose}"\n{cell.source}'
         elif cell.directives_.keys() & {"export", "exports", "exporti"}:
             self._show_source(cell)
-        for output in cell.get("outputs", []):
-            self._hold_html(output)
+        if "outputs" in cell:
+            cell.outputs = [output for output in cell.outputs if output.get("data", True)]
+            for output in cell.outputs:
+                self._hold_html(output, " ".join(cell.directives_.get("fig-alt:", [])).strip('"'))
 
     def _link(self, mention: re.Match[str]) -> str:
         home = self.homes.get(mention[1])
@@ -153,11 +163,11 @@ class Presenter:
         cell.cell_type = "markdown"
         del cell["outputs"], cell["execution_count"]
 
-    def _hold_html(self, output: dict[str, Any]) -> None:
+    def _hold_html(self, output: dict[str, Any], alt: str) -> None:
         "Keep HTML outputs from Quarto, which is slow on large ones and would load RequireJS from another host."
         if markup := html_of(output):
             output["data"] = {"text/markdown": [f"```{{=html}}\n<!--held {len(self.held)}-->\n```"]}
-            self.held.append(markup)
+            self.held.append(markup.replace("<figure ", f'<figure aria-label="{html.escape(alt)}" ', 1))
 
 
 def prepare(page: Page, homes: dict[str, Page], project: Path) -> list[str]:
@@ -190,28 +200,46 @@ def sidebar(pages: list[Page], depth: int = 0) -> list[Any]:
         if folder:
             contents.append({"section": heading(*folder), "contents": sidebar(list(members), depth + 1)})
         else:
-            contents += [
-                {"text": "Start here" if p.file == "index.ipynb" else p.title, "href": p.file} for p in members
-            ]
+            contents += [{"text": page.label, "href": page.file} for page in members]
     return contents
 
 
 def api_page(homes: dict[str, Page]) -> str:
-    "Every public name, in the order of the tutorial."
+    "Every public name, with links to where it is explained and to the names that go with it."
     header = {
         "title": "API reference",
-        "description": "Everything that geolip offers, in the order in which the tutorial teaches it.",
+        "description": "Everything that geolip offers, in the order of the tutorial and then by subject.",
         "body-classes": "api",
         "toc-depth": 3,
     }
+    texts = {name: describe(name, page.module) for name, page in homes.items()}
+    # A lower-case name such as `angle` or `load` is often just a word, so it counts only where it is set as code.
+    uses = {name: {a or b for a, b in re.findall(r"`(\w+)`(?!\n:)|\b([A-Z]\w+)", text)} for name, text in texts.items()}
+
+    def link(mention: re.Match[str]) -> str:
+        is_parameter = mention.string.startswith("\n:", mention.end())
+        return f"[{mention[0]}](#{mention[1]})" if mention[1] in homes and not is_parameter else mention[0]
+
     parts, section = [f"---\n{yaml.safe_dump(header)}---"], None
     for name, page in sorted(homes.items(), key=lambda item: item[1].order):
         if heading(page.folders[-1]) != section:
             section = heading(page.folders[-1])
             parts.append(f"## {section}")
-        taught = f"[Taught in [{page.title}]({page.file}#src-{name}).]{{.taught}}"
-        parts += [f"### {name} {{#{name}}}", taught, describe(name, page.module)]
+        verb = "Taught" if page.folders == ("tutorial",) else "Defined"
+        taught = f"[{verb} in [{page.title}]({page.file}#src-{name}).]{{.taught}}"
+        parts += [f"### {name} {{#{name}}}", taught, MENTION.sub(link, texts[name])]
+        related = [n for n in homes if n != name and (homes[n] == page or n in uses[name] or name in uses[n])]
+        if related:
+            parts.append("[See also " + ", ".join(f"[{other}](#{other})" for other in related) + ".]{.related}")
     return "\n\n".join(parts) + "\n"
+
+
+def rank_api_first(index: Path, names: Iterable[str]) -> None:
+    "Give each API entry in Quarto's search index its own name as its title, so that a search for it finds that first."
+    entries, titles = json.loads(index.read_text(encoding="utf-8")), {f"api.html#{name}": name for name in names}
+    for entry in entries:
+        entry["title"] = titles.get(entry["href"], entry["title"])
+    index.write_text(json.dumps(entries), encoding="utf-8")
 
 
 def build(only: list[str], out: Path, workers: int) -> None:
@@ -242,6 +270,7 @@ def build(only: list[str], out: Path, workers: int) -> None:
             pieces = re.split(r"<!--held (\d+)-->", path.read_text(encoding="utf-8"))
             pieces[1::2] = [unframe(outputs[int(n)], path.with_stem(f"{path.stem}-{n}")) for n in pieces[1::2]]
             path.write_text("".join(pieces), encoding="utf-8")
+        rank_api_first(project / "_docs/search.json", homes)
         shutil.rmtree(out, ignore_errors=True)
         shutil.move(project / "_docs", out)
 

@@ -1,4 +1,4 @@
-"""The gate explorer in a real JupyterLab: browser, server, kernel and back."""
+"""Explorers in a real JupyterLab, with ipywidgets 7 (as in Colab) and 8: browser, server, kernel and back."""
 
 import json
 import os
@@ -9,30 +9,49 @@ import sys
 import time
 
 import nbformat
+import numpy as np
 import pytest
-from browsing import chromium, watched_page
+from browsing import DRAWN, EYES, SCREENS, SMALLEST_TEXT, chromium, drag, middle, watched_page
 
 from geolip.viz.gates import explore_gate
 
 pytestmark = pytest.mark.slow
 
-CURVES = "plot => plot._fullData.map(trace => Array.from(trace.y ?? []))"
+WIDGETS_7 = ["ipywidgets==7.7.1", "jupyterlab_widgets==1.1.11", "ipython_genutils"]
+CELLS = [
+    "import ipywidgets, geolip\nprint('ipywidgets', ipywidgets.__version__)\ngeolip.explore_gate()",
+    "geolip.explore_constellation()",
+    "geolip.plot_sphere()",
+]
+
+
+@pytest.fixture(scope="module")
+def widgets_7(tmp_path_factory):
+    "The environment variables that put ipywidgets 7, installed in a folder of its own, before the one that we have."
+    folder = tmp_path_factory.mktemp("ipywidgets7")
+    subprocess.run(
+        [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", folder, *WIDGETS_7], check=True
+    )
+    path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+    return {"PYTHONPATH": path, "JUPYTER_PATH": str(folder / "share/jupyter")}
 
 
 @pytest.fixture
-def lab(tmp_path):
+def lab(tmp_path, version, request):
     "The address and token of a JupyterLab on loopback, with its own settings and one notebook."
-    cell = nbformat.v4.new_code_cell("from geolip.viz.gates import explore_gate\nexplore_gate()")
+    cells = [nbformat.v4.new_code_cell(source) for source in CELLS]
     kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3", "language": "python"}}
-    nbformat.write(nbformat.v4.new_notebook(cells=[cell], metadata=kernel), tmp_path / "gate.ipynb")
+    nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), tmp_path / "gate.ipynb")
     token, log = secrets.token_hex(16), tmp_path / "lab.log"
     folders = ["JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR"]
     env = os.environ | {name: str(tmp_path / name) for name in folders} | {"JUPYTER_TOKEN": token}
+    env |= request.getfixturevalue("widgets_7") if version == 7 else {}
     options = [
         "--no-browser",
         "--allow-root",
         "--ip=127.0.0.1",
         "--port=0",
+        "--expose-app-in-browser",
         # JupyterLab would otherwise ask other hosts for news, updates and extensions.
         "--LabApp.news_url=None",
         "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
@@ -53,30 +72,77 @@ def lab(tmp_path):
         server.wait(60)
 
 
-def test_a_slider_redraws_the_gate_explorer(lab):
+def command(page, name):
+    page.evaluate("async name => void await jupyterapp.commands.execute(name)", name)
+
+
+def expect_drawn(plot, figure):
+    "Wait until `plot` has the title of `figure`, and compare their data."
+    titled = "([plot, title]) => (plot._fullLayout && plot.layout.title?.text || '').replaceAll('<br>', ' ') === title"
+    plot.page.wait_for_function(titled, arg=[plot.element_handle(), figure.layout.title.text or ""])
+    for drawn, trace in zip(plot.evaluate(DRAWN), figure.data, strict=True):
+        assert drawn["y"] == pytest.approx(list(trace.y), abs=1e-3, nan_ok=True), trace.name
+
+
+@pytest.mark.parametrize(("version", "screen"), [(8, "desktop"), (7, "desktop"), (8, "phone")])
+def test_explorers_redraw_without_errors_and_survive_a_reload(lab, version, screen):
     origin, token = lab
     twin = explore_gate()
-    slider = twin.controls["wd"]
-    slider.index = 0
+    with chromium() as browser, watched_page(browser, origin, **SCREENS[screen]) as (page, faults):
+        page.set_default_timeout(180_000)
+        errors = []  # what the kernel reports, and JupyterLab would put in its log console
 
-    with chromium() as browser, watched_page(browser, origin) as (page, faults):
-        page.goto(f"/lab/tree/gate.ipynb?token={token}")
-        page.get_by_text(re.compile(r"\| Idle")).wait_for()
-        page.locator(".jp-CodeCell .cm-content").first.press("Control+Enter")
-        plot = page.locator(".js-plotly-plot")
-        plot.locator(".scatterlayer .trace").first.wait_for()
-        before = plot.evaluate(CURVES)
+        def listen(frame):
+            text = frame.decode(errors="ignore") if isinstance(frame, bytes) else frame
+            errors.extend(re.findall(r'"(?:evalue|name": "stderr)".{0,400}', text))
+
+        page.on("websocket", lambda socket: socket.on("framereceived", listen))
+        page.goto(f"/{'lab' if screen == 'desktop' else 'doc'}/tree/gate.ipynb?token={token}")
+        page.get_by_text(re.compile(r"\| Idle")).wait_for(state="attached")
+        if page.evaluate("!jupyterapp.shell.leftCollapsed"):
+            command(page, "application:toggle-left-area")
+        command(page, "notebook:run-cell")
+        page.get_by_text(f"ipywidgets {version}.").wait_for()
+        gate, constellation, sphere = (page.locator(".jp-CodeCell").nth(i) for i in range(3))
+        plot = gate.locator(".js-plotly-plot")
+        expect_drawn(plot, twin.figure)
         fills = "plot => Math.abs(plot._fullLayout.width - plot.closest('.widget-vbox').clientWidth) < 20"
-        page.wait_for_function(fills, arg=plot.element_handle(), timeout=20_000)
+        page.wait_for_function(fills, arg=plot.element_handle())
+        assert plot.evaluate(SMALLEST_TEXT) >= 11
 
-        control = page.locator(".widget-slider", has_text=slider.description)
-        handle = control.locator(".noUi-handle")
-        handle.drag_to(control.locator(".widget-label"))  # past the left end
-        changed = f"([plot, before]) => JSON.stringify(({CURVES})(plot)) !== JSON.stringify(before)"
-        page.wait_for_function(changed, arg=[plot.element_handle(), before])
+        gate.get_by_role("button", name="collapse").click()
+        twin.preset.value = "collapse"
+        expect_drawn(plot, twin.figure)
+        command(page, "docmanager:save")
+        page.reload()
+        expect_drawn(plot, twin.figure)
 
-        assert control.locator(".widget-readout").text_content() == slider.label
-        for drawn, trace in zip(plot.evaluate(CURVES), twin.figure.data, strict=True):
-            if trace.visible is not False and trace.y is not None:
-                assert drawn == pytest.approx(list(trace.y), abs=1e-3, nan_ok=True), trace.name
+        handle = ".noUi-handle, .ui-slider-handle"
+        gate.locator(handle).first.press("ArrowRight")
+        twin.controls["wd"].index = 1
+        expect_drawn(plot, twin.figure)
+        assert gate.locator(".widget-readout").first.text_content() == "0.5"
+
+        page.evaluate("jupyterapp.shell.currentWidget.content.activeCellIndex = 1")
+        command(page, "notebook:run-cell")
+        plot = constellation.locator(".js-plotly-plot")
+        start, before = middle(plot.locator(".gl-container canvas").first), plot.evaluate(EYES)
+        drag(page, start, 100, 0)
+        point = plot.evaluate(DRAWN)[1]["x"][0]
+        constellation.locator(handle).first.press("ArrowRight")
+        page.wait_for_function("([plot, x]) => plot._fullData[1].x[0] !== x", arg=[plot.element_handle(), point])
+        (x, y, _), (x0, y0, _) = plot.evaluate(EYES)[0], before[0]
+        assert np.arctan2(y0, x0) - np.arctan2(y, x) == pytest.approx(100 / 130, abs=0.02)
+
+        if screen == "desktop":  # a figure without controls, which plotly's own renderer draws
+            page.evaluate("jupyterapp.shell.currentWidget.content.activeCellIndex = 2")
+            command(page, "notebook:run-cell")
+            sphere.locator(".jp-RenderedHTML").wait_for(state="attached")
+            globe = sphere.locator(".gl-container canvas").first
+            page.mouse.move(*middle(globe))
+            top = globe.bounding_box()["y"]
+            page.mouse.wheel(0, -200)
+            scrolled = "([globe, top]) => globe.getBoundingClientRect().y > top + 150"
+            page.wait_for_function(scrolled, arg=[globe.element_handle(), top])
+    assert errors == []
     assert [fault for fault in faults if fault.startswith(("outside", "exception"))] == []

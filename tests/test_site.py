@@ -1,21 +1,18 @@
-"""The built site, in a browser. Run `make docs` first."""
+"""The built site, in a browser, on a desktop and on a phone. Run `make docs` first."""
 
 import json
-import math
 import os
 import re
 import subprocess
 import sys
-import threading
-from contextlib import contextmanager
 from functools import cache, partial
 from html.parser import HTMLParser
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import pytest
-from browsing import chromium, watched_page
+from browsing import DRAWN, SCREENS, SMALLEST_TEXT, change, chromium, served, watched_page
+from browsing import visit as open_page
 
 import geolip
 
@@ -23,31 +20,24 @@ pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parent.parent
 DOCS = ROOT / "_docs"
-NOTEBOOKS = {re.sub(r"^\d+_", "", path.stem) + ".html": path for path in sorted(ROOT.glob("nbs/*.ipynb"))}
+NOTEBOOKS = {
+    re.sub(r"/\d+_", "/", path.relative_to(ROOT / "nbs").with_suffix(".html").as_posix()): path
+    for path in sorted(ROOT.glob("nbs/**/*.ipynb"))
+    if ".ipynb_checkpoints" not in path.parts
+}
 PAGES = [*NOTEBOOKS, "api.html"]
+NAMES = [*geolip.__all__, "gate_lora", "GateCallback", "load_gated_lora"]
 
-# What the page draws: typed arrays come back as lists.
-DRAWN = """plot => plot._fullData.map(trace => Object.fromEntries(
-    ["x", "y", "z"].map(axis => [axis, Array.from(trace[axis] ?? [])])))"""
+OVERFLOWING = """selector => [...document.querySelectorAll(selector)].filter(node => node.checkVisibility())
+    .filter(node => node.scrollWidth > node.clientWidth + 1 || node.getBoundingClientRect().right > innerWidth)
+    .map(node => (node.querySelector("annotation") ?? node).textContent.trim().slice(0, 100))"""
+WRAPS = "nodes => nodes.filter(node => getComputedStyle(node).whiteSpace !== 'pre').length"
 FIGURE = "plot => JSON.stringify([plot.data, plot.layout.annotations, plot.layout.shapes])"
 PROSE = """() => {
     const main = document.querySelector("main").cloneNode(true);
     main.querySelectorAll("pre, code, math, script, style, figure.explorer").forEach(node => node.remove());
     return main.textContent;
 }"""
-
-
-class Quiet(SimpleHTTPRequestHandler):
-    def log_message(self, *args):
-        pass
-
-
-@contextmanager
-def served(folder):
-    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Quiet, directory=folder)) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}"
-        server.shutdown()
 
 
 class Markup(HTMLParser):
@@ -68,7 +58,7 @@ def markup(path):
     return Markup(path.read_text(encoding="utf-8"))
 
 
-def broken_links(path):
+def broken_links(path, site):
     broken = []
     for link in sorted(markup(path).links):
         url = urlsplit(link)
@@ -76,7 +66,7 @@ def broken_links(path):
             continue
         target = (path.parent / unquote(url.path)).resolve() if url.path else path
         target = target / "index.html" if target.is_dir() else target
-        present = target.is_file() and target.is_relative_to(path.parent.resolve()) and target.suffix != ".ipynb"
+        present = target.is_file() and target.is_relative_to(site.resolve()) and target.suffix != ".ipynb"
         if not present or (url.fragment and unquote(url.fragment) not in markup(target).ids):
             broken.append(link)
     return broken
@@ -88,15 +78,8 @@ def code_cells(name):
 
 
 def visit(page, name):
-    page.goto(name)
-    page.wait_for_function("!document.querySelector('figure.explorer:not([data-row])')")
-
-
-def change(figure, action):
-    "Do `action`, and wait until `figure` has drawn another setting."
-    row = figure.get_attribute("data-row")
-    action()
-    figure.page.wait_for_function("([root, row]) => root.dataset.row !== row", arg=[figure.element_handle(), row])
+    open_page(page, name)
+    page.locator("main[data-fitted]").wait_for()
 
 
 @pytest.fixture(scope="module")
@@ -113,10 +96,10 @@ def origin():
         yield origin
 
 
-@pytest.fixture(scope="module")
-def tab(browser, origin):
+@pytest.fixture(scope="module", params=SCREENS)
+def tab(browser, origin, request):
     "One tab for all the pages: a new one would start a renderer and compile plotly again for each."
-    with watched_page(browser, origin) as (page, faults):
+    with watched_page(browser, origin, **SCREENS[request.param]) as (page, faults):
         yield page, faults
     assert faults == []
 
@@ -124,7 +107,6 @@ def tab(browser, origin):
 @pytest.fixture
 def page(tab):
     page, faults = tab
-    page.set_viewport_size({"width": 1400, "height": 900})
     yield page
     found, faults[:] = faults[:], []
     assert found == []
@@ -147,50 +129,51 @@ def test_page(page, name):
     for figure in page.locator("figure.explorer").all():
         plot, controls = figure.locator(".plot"), figure.locator("input, select")
         assert plot.evaluate("plot => plot._fullData.length") > 0
+        assert plot.evaluate(SMALLEST_TEXT) >= 10.99
         if controls.count():
             before, control = plot.evaluate(FIGURE), controls.first
             at_start = control.evaluate("c => c.type === 'range' ? c.value === '0' : c.selectedIndex === 0")
             change(figure, partial(control.press, "End" if at_start else "Home"))
             assert plot.evaluate(FIGURE) != before, "the first control changes nothing"
 
-    page.set_viewport_size({"width": 390, "height": 800})
-    page.wait_for_function("document.documentElement.scrollWidth <= 390", timeout=10_000)
+    assert page.evaluate(OVERFLOWING, "main math, main table") == []
+    assert page.locator("main pre code").evaluate_all(WRAPS) == 0
+    assert page.locator("main img:not([alt]), main img[alt='']").count() == 0, "a picture has no alt text"
+    assert page.evaluate("document.documentElement.scrollWidth") <= page.viewport_size["width"]
+    if name.startswith(("index", "tutorial", "guides")) and page.viewport_size["width"] > 1000:
+        assert page.evaluate(OVERFLOWING, "main div.sourceCode, main pre.sourceCode") == []
 
 
 @pytest.mark.parametrize("name", PAGES)
 def test_links(origin, name):
-    assert broken_links(DOCS / name) == []
+    assert broken_links(DOCS / name, DOCS) == []
     assert not [link for link in markup(DOCS / name).links if re.search(r"github\.com/geolip|geolip\.github", link)]
 
 
 def test_equations_are_mathml(page):
-    visit(page, "sphere.html")
+    visit(page, "tutorial/sphere.html")
     assert page.locator("math[display=block] mfrac").first.bounding_box()["height"] > 25  # stacked, not in a line
 
 
-def test_a_slider_shows_the_right_data_and_a_preset_its_exact_settings(page):
-    visit(page, "interactive.html")
-    figure = page.locator("figure.explorer").first
+def test_the_first_screen_leads_to_lesson_one_and_to_the_gate_explorer(page):
+    visit(page, "index.html")
+    for target in "tutorial/sphere.html", "guides/explorers.html#play":
+        assert page.locator(f"main a[href$='{target}']").first.bounding_box()["y"] < 780
+    assert "guides/explorers.html#play" in " ".join(markup(DOCS / "tutorial/tethergate.html").links)
 
-    def expect_arc(degrees, points):
-        assert figure.locator("label b").all_text_contents() == [str(degrees), str(points)]
-        expected = [math.cos(math.radians(degrees) * i / (points - 1)) for i in range(points)]
-        assert figure.locator(".plot").evaluate(DRAWN)[0]["x"] == pytest.approx(expected, abs=1e-5)
 
-    expect_arc(120, 9)
-    change(figure, lambda: figure.get_by_label("angle (degrees)").press("ArrowLeft"))
-    expect_arc(90, 9)
-    change(figure, figure.get_by_role("button", name="nearly opposite").click)
-    expect_arc(175, 12)  # neither value is on the grid
-    change(figure, lambda: figure.get_by_label("points").press("End"))
-    expect_arc(175, 17)
-    change(figure, lambda: figure.get_by_label("angle (degrees)").press("ArrowLeft"))
-    expect_arc(150, 17)
-    assert figure.locator("[aria-pressed=true]").count() == 0
+def test_the_sidebar_follows_the_folders(page):
+    visit(page, "index.html")
+    sections = "#quarto-sidebar .sidebar-menu-container > ul > .sidebar-item-section"
+    hrefs = "all => all.map(section => [...section.querySelectorAll('a[href]')].map(a => a.pathname.slice(1)))"
+    folders = ["tutorial", "guides", "evidence", "internals"]
+    for folder, listed in zip(folders, page.locator(sections).evaluate_all(hrefs), strict=True):
+        expected = [name for name in NOTEBOOKS if name.startswith(folder)]
+        assert listed == expected or (folder == "internals" and sorted(listed) == sorted(expected))
 
 
 def test_each_preset_of_the_gate_explorer_draws_another_picture(page):
-    visit(page, "gate_explorer.html")
+    visit(page, "guides/explorers.html")
     figure = page.locator("figure.explorer").first
     pictures = set()
     for button in figure.locator(".presets button").all():
@@ -201,65 +184,46 @@ def test_each_preset_of_the_gate_explorer_draws_another_picture(page):
 
 
 def test_the_report_page_shows_a_real_report(page):
-    visit(page, "report.html")
+    visit(page, "guides/report.html")
     page.locator("main iframe").scroll_into_view_if_needed()
     report = page.frame_locator("main iframe")
     report.locator(".js-plotly-plot .heatmaplayer image").wait_for(state="attached")
     assert report.locator("img").count() > 20
 
 
+def search(page, words):
+    "Type `words` into the site's search, and return the links that it offers."
+    if not page.locator("input.aa-Input").is_visible():  # a phone keeps it behind a button
+        page.locator(".quarto-search-button").click()
+    page.locator("input.aa-Input").fill(words)
+    return page.locator(f".aa-Panel a[href*='q={words}']")
+
+
 def test_search_finds_a_page(page):
     visit(page, "api.html")
-    page.locator("#quarto-search input").press_sequentially("Spherical linear interpolation")
-    page.locator(".aa-Panel a[href*='sphere.html']").first.click()
+    search(page, "Spherical linear interpolation").and_(page.locator("[href*='sphere.html']")).first.click()
     page.wait_for_url(re.compile(r"sphere\.html"))
+
+
+def test_a_search_for_a_public_name_finds_its_entry_first(page):
+    visit(page, "index.html")
+    found = {}
+    for name in NAMES:
+        search(page, name)
+        found[name] = page.locator(f".aa-Panel a:is([href*='q={name}#'], [href$='q={name}'])").first.get_attribute(
+            "href"
+        )
+    assert {name: href for name, href in found.items() if not href.endswith(f"api.html?q={name}#{name}")} == {}
 
 
 def test_the_api_has_every_name_with_its_docments_and_its_lesson(page):
     visit(page, "api.html")
     listed = page.locator("section.level3").evaluate_all("all => all.map(s => s.id)")
-    assert sorted(listed) == sorted([*geolip.__all__, "gate_lora", "GateCallback", "load_gated_lora"])
+    assert sorted(listed) == sorted(NAMES)
     assert any("unit rows, reached at" in note for note in page.locator("#slerp dd").all_text_contents())
+    assert page.locator("#fit a[href='#Run']").count() and page.locator("#Run a[href='#fit']").count()
     page.locator("#slerp .taught a").click()
     page.wait_for_url(re.compile(r"sphere\.html#src-slerp"))
-
-
-def test_explorers_share_a_page_keep_their_camera_and_keep_text_as_text(browser, origin, tmp_path):
-    import plotly.graph_objects as go
-
-    from geolip.viz.interactive import Control, Explorer
-
-    text = "</script><b id='markup'>bold</b>"
-    explorer = Explorer(
-        lambda z, kind: go.Figure(go.Scatter3d(x=[0, 1], y=[0, 1], z=[0, z])),
-        {"z": Control(text, [1, 2]), "kind": Control("kind", [text, "plain"])},
-        caption=text,
-        presets={text: {"z": 2}},
-    )
-    (tmp_path / "site").symlink_to(DOCS / "site")
-    head = '<link rel="icon" href="site/icon.svg"><script defer src="site/explorer.js"></script>'
-    (tmp_path / "two.html").write_text(f"<!doctype html><meta charset=utf-8>{head}{explorer.static_html() * 2}")
-    with served(tmp_path) as address, watched_page(browser, address) as (page, faults):
-        visit(page, "two.html")
-        first, second = page.locator("figure.explorer").all()
-        camera = "plot => Object.values(plot._fullLayout.scene._scene.getCamera().eye)"
-        plot, box = first.locator(".plot"), first.locator(".plot").bounding_box()
-        start = plot.evaluate(camera)
-        page.mouse.move(box["x"] + box["width"] / 2, box["y"] + 220)
-        page.mouse.down()
-        page.mouse.move(box["x"] + box["width"] / 2 + 150, box["y"] + 220, steps=5)
-        page.wait_for_timeout(500)  # the view eases into place
-        page.mouse.up()
-        turned = plot.evaluate(camera)
-        assert turned != pytest.approx(start, abs=0.1)
-
-        change(first, lambda: first.locator("input").press("End"))
-        assert plot.evaluate(camera) == pytest.approx(turned, abs=0.05)
-        assert [f.locator(".plot").evaluate(DRAWN)[0]["z"] for f in (first, second)] == [[0, 2], [0, 1]]
-        for part in ("figcaption", "button", "label span", "option"):
-            assert first.locator(part).first.text_content() == text
-        assert page.locator("#markup").count() == 0
-    assert faults == []
 
 
 def test_the_checks_notice_faults(browser, tmp_path):
@@ -269,7 +233,7 @@ def test_the_checks_notice_faults(browser, tmp_path):
         with watched_page(browser, address) as (page, faults):
             page.goto("bad.html")
     assert {f"outside request: {elsewhere}/a.png", "console: no"} <= set(faults)
-    assert broken_links(tmp_path / "bad.html") == ["#gone", "gone.html"]
+    assert broken_links(tmp_path / "bad.html", tmp_path) == ["#gone", "gone.html"]
 
 
 def test_a_missing_quarto_is_explained(tmp_path):
@@ -279,17 +243,29 @@ def test_a_missing_quarto_is_explained(tmp_path):
     assert "quarto.org" in result.stderr and "Traceback" not in result.stderr
 
 
-def test_the_gate_explorer_comes_first_and_every_control_moves(page):
-    visit(page, "gate_explorer.html")
+def test_the_gate_explorer_opens_simply_and_no_control_moves_another(page):
+    visit(page, "guides/explorers.html")
     figure = page.locator("#play figure.explorer")
-    assert figure.bounding_box()["y"] < 900
-    assert figure.locator("input, select").count() == 13
+    plot, controls = figure.locator(".plot"), figure.locator("input, select")
+    assert figure.bounding_box()["y"] < 600 and controls.filter(visible=True).count() == 3
 
-    def reads(label):
-        return figure.get_by_label(label, exact=True).get_attribute("aria-valuetext")
+    def openings():
+        return [trace["y"] for trace in plot.evaluate(DRAWN) if trace["name"] == "opening"]
 
-    change(figure, figure.get_by_role("button", name="a spring too weak").click)
-    change(figure, lambda: figure.get_by_label("learning rate").press("End"))
-    assert [reads("spring, wd"), reads("learning rate")] == ["2", "0.02"]
-    change(figure, lambda: figure.get_by_label("signal spread").press("Home"))  # not computed together with that rate
-    assert [reads("spring, wd"), reads("learning rate"), reads("signal spread")] == ["2", "0.01", "0"]
+    def settings():
+        return controls.evaluate_all("all => all.map(control => control.value)")
+
+    change(figure, partial(figure.get_by_label("closing push").press, "Home"))
+    change(figure, partial(figure.get_by_label("signal drift").press, "End"))
+    free, tethered = openings()
+    for _ in range(3):
+        change(figure, partial(figure.get_by_label("spring strength").press, "ArrowLeft"))
+        assert openings()[0] == free and openings()[1] != tethered
+    assert figure.locator("label b").all_text_contents() == ["0", "0", "0"]
+
+    figure.get_by_text("more", exact=True).click()
+    for i, control in enumerate(controls.all()):
+        before = settings()
+        change(figure, partial(control.press, "End" if before[i] == "0" else "Home"))
+        assert [k for k, value in enumerate(settings()) if value != before[k]] == [i]
+    assert len(openings()) == 3
