@@ -44,10 +44,12 @@ def served(folder):
         server.shutdown()
 
 
-def visit(page, name):
-    "Open a page, and wait for its figures."
-    page.goto(name)
-    page.wait_for_function("!document.querySelector('figure.explorer:not([data-row])')")
+def drawn(figure):
+    "Scroll to an explorer, wait until it has drawn itself, and return its plot."
+    figure.locator(".plot").wait_for(state="attached")
+    middle(figure)
+    figure.and_(figure.page.locator("[data-row]")).wait_for()
+    return figure.locator(".plot")
 
 
 def change(figure, action):

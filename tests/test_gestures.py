@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from browsing import DRAWN, EYES, SCREENS, SMALLEST_TEXT, change, chromium, drag, middle, served, visit, watched_page
+from browsing import DRAWN, EYES, SCREENS, SMALLEST_TEXT, change, chromium, drag, drawn, middle, served, watched_page
 
 from geolip.viz.globe import ball, dots, from_degrees, globe_figure
 from geolip.viz.interactive import Control, Explorer, line, new_figure, page_script
@@ -57,8 +57,9 @@ def page(origin, request):
 
 
 def opened(page, name):
-    visit(page, name)
-    return page.locator("figure").first, page.locator(".plot").first
+    page.goto(name)
+    figure = page.locator("figure").first
+    return figure, drawn(figure)
 
 
 def on_phone(page):
@@ -145,7 +146,7 @@ def test_controls_show_the_right_data_move_no_other_and_keep_text_as_text(page):
     slider = figure.get_by_label("power")
     change(figure, slider.tap if on_phone(page) else slider.click)  # in its middle
     expect(2, 4, lit=0)
-    assert page.locator(".plot").last.evaluate(DRAWN)[0]["y"] == [0, 1, 2]  # the page's other explorer
+    assert drawn(page.locator("figure").last).evaluate(DRAWN)[0]["y"] == [0, 1, 2]  # the page's other explorer
     for part in "figcaption", "button", "label:has(select) span", "option":
         assert figure.locator(part).first.text_content() == TEXT
     assert page.locator("#markup").count() == 0

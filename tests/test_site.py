@@ -11,8 +11,7 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import pytest
-from browsing import DRAWN, SCREENS, SMALLEST_TEXT, change, chromium, served, watched_page
-from browsing import visit as open_page
+from browsing import DRAWN, SCREENS, SMALLEST_TEXT, change, chromium, drawn, served, watched_page
 
 import geolip
 
@@ -78,7 +77,7 @@ def code_cells(name):
 
 
 def visit(page, name):
-    open_page(page, name)
+    page.goto(name)
     page.locator("main[data-fitted]").wait_for()
 
 
@@ -127,7 +126,7 @@ def test_page(page, name):
     printed = page.locator(".cell-output pre").all_text_contents()
     assert not [text for text in printed if re.match(r"(Figure|FigureWidget|[HV]Box)\(", text)], "a figure is only text"
     for figure in page.locator("figure.explorer").all():
-        plot, controls = figure.locator(".plot"), figure.locator("input, select")
+        plot, controls = drawn(figure), figure.locator("input, select")
         assert plot.evaluate("plot => plot._fullData.length") > 0
         assert plot.evaluate(SMALLEST_TEXT) >= 10.99
         if controls.count():
@@ -175,11 +174,11 @@ def test_the_sidebar_follows_the_folders(page):
 def test_each_preset_of_the_gate_explorer_draws_another_picture(page):
     visit(page, "guides/explorers.html")
     figure = page.locator("figure.explorer").first
-    pictures = set()
+    plot, pictures = drawn(figure), set()
     for button in figure.locator(".presets button").all():
         if button.get_attribute("aria-pressed") == "false":
             change(figure, button.click)
-        pictures.add(str(figure.locator(".plot").evaluate(DRAWN)))
+        pictures.add(str(plot.evaluate(DRAWN)))
     assert len(pictures) == figure.locator(".presets button").count() >= 4
 
 
@@ -246,7 +245,7 @@ def test_a_missing_quarto_is_explained(tmp_path):
 def test_the_gate_explorer_opens_simply_and_no_control_moves_another(page):
     visit(page, "guides/explorers.html")
     figure = page.locator("#play figure.explorer")
-    plot, controls = figure.locator(".plot"), figure.locator("input, select")
+    plot, controls = drawn(figure), figure.locator("input, select")
     assert figure.bounding_box()["y"] < 600 and controls.filter(visible=True).count() == 3
 
     def openings():

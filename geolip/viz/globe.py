@@ -7,7 +7,7 @@ __all__ = ['sandbox', 'cpu_copy', 'find_layer', 'pick_rows', 'stops', 'unit_rows
            'cell_borders', 'xyz', 'from_degrees', 'globe_figure', 'ball', 'dots', 'anchor_dots', 'curves', 'arcs',
            'cells', 'unlisted', 'class_dots', 'plot_sphere']
 
-# %% ../../nbs/internals/viz/globe.ipynb #c02
+# %% ../../nbs/internals/viz/globe.ipynb #e18db746
 import copy
 import math
 from collections.abc import Iterator, Sequence
@@ -22,7 +22,7 @@ from scipy.spatial import ConvexHull
 from torch import Tensor, nn
 
 from ..checks import check_count
-from ..measures import as_rows
+from ..clouds import as_rows
 from ..sphere import angle, normalize, slerp
 from .interactive import new_figure, plain_text
 from .style import FAINT, INK, PALETTE

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['explore_phases', 'explore_depth', 'explore_magnitude']
 
-# %% ../../nbs/internals/viz/layer_figures.ipynb #24c5fae3
+# %% ../../nbs/internals/viz/layer_figures.ipynb #c5383938
 import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -18,9 +18,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..checks import check_count, check_range
+from ..clouds import as_rows
 from ..constellation import Constellation
 from ..magnitude import MagnitudeFlow
-from ..measures import as_rows, effective_rank
+from ..measures import effective_rank
 from ..patchwork import compartment_of
 from ..relay import RelayLayer
 from ..sphere import cosines, normalize, slerp

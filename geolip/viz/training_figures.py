@@ -195,7 +195,7 @@ class SphereRecorder:
         anchors = None if anchors is None else unit_rows(anchors, "anchors", emb.shape[1])
         self.epochs[max(self.epochs, default=0) + 1 if epoch is None else epoch] = emb, anchors
 
-# %% ../../nbs/internals/viz/training_figures.ipynb #d95e23ae
+# %% ../../nbs/internals/viz/training_figures.ipynb #dae8d9ac
 def _fashion_run() -> SphereRecorder:
     sample = load_data()
     recorder = SphereRecorder(sample.val.x, sample.val.y)
@@ -216,19 +216,22 @@ def explore_training(
     epochs, labels, classes = dict(sorted(recorder.epochs.items())), recorder.labels, recorder.classes
     if not epochs:
         raise ValueError("the recorder is empty: pass it to fit as on_epoch first")
-    project = Projection(torch.cat([emb for emb, _ in epochs.values()]))
+    widths = {emb.shape[1] for emb, _ in epochs.values()}
+    views = {d: Projection(torch.cat([emb for emb, _ in epochs.values() if emb.shape[1] == d])) for d in widths}
     with sandbox():
-        scores = np.array([[knn_accuracy(x, labels) for x in (emb, project(emb))] for emb, _ in epochs.values()]).T
+        scores = [[knn_accuracy(x, labels) for x in (emb, views[emb.shape[1]](emb))] for emb, _ in epochs.values()]
+    names = [f"in all {min(widths)} dimensions" if len(widths) == 1 else "in all dimensions", "as drawn"]
 
     def draw(epoch: int) -> go.Figure:
         emb, anchors = epochs[epoch]
-        when = f"After epoch {epoch}" if epoch else "Before training"
+        project, when = views[emb.shape[1]], f"After epoch {epoch}" if epoch else "Before training"
+        when += "" if project.dim == epochs[min(epochs)][0].shape[1] else ", in the new head's own space"
         titles = [when + project.note(emb), "Nearest neighbour<br>is a classmate"]
         fig = globe.globe_figure(titles, height=540, beside=1, column_widths=[0.68, 0.32])
         marks = anchor_dots(torch.empty(0, 3) if anchors is None else project(anchors), size=2.5)
         fig.add_traces([ball(), *class_dots(project(emb), labels, classes), marks])
         now = {"size": [11 if other == epoch else 0 for other in epochs], "opacity": 1}
-        for name, colour, y in (f"in all {project.dim} dimensions", INK, scores[0]), ("as drawn", "#AAAAAA", scores[1]):
+        for name, colour, y in zip(names, [INK, "#AAAAAA"], np.transpose(scores), strict=True):
             fig.add_trace(line(y, name, colour, list(epochs)).update(mode="lines+markers", marker=now))
         fig.update_xaxes(title="epoch").update_yaxes(title="share of samples", range=[0, 1.02], tickformat=".0%")
         return fig.update_layout(margin_b=110)

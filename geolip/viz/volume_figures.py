@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['explore_volumes']
 
-# %% ../../nbs/internals/viz/volume_figures.ipynb #9d0a0dd8
+# %% ../../nbs/internals/viz/volume_figures.ipynb #96bc5f19
 from collections.abc import Sequence
 from functools import cache
 
@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 
 from ..checks import check_count
-from ..measures import cayley_menger_vol2, cv_metric, cv_uniform, random_simplices
+from ..clouds import random_simplices
+from ..measures import cayley_menger_vol2, cv_metric, cv_uniform
 from ..sphere import normalize
 from .globe import sandbox, unit_rows
 from .interactive import Control, Explorer, line, new_figure

@@ -79,7 +79,11 @@
       await geolipFigures.draw(plot, expand(figures[row], pool));
       if (setting === stops) root.dataset.row = row;
     }
-    go(start);
+
+    // A globe is costly to set up, so each figure waits until the reader comes near.
+    plot.style.height = `${expand(figures[0], pool).layout.height ?? 450}px`;
+    const draw = (entries, observer) => entries.some((entry) => entry.isIntersecting) && (observer.disconnect(), go(setting));
+    new IntersectionObserver(draw, { rootMargin: "400px" }).observe(root);
   }
 
   // figures.js holds plotly, which is large, so only a page with a figure loads it.
