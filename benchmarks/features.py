@@ -2,9 +2,9 @@
 
     python benchmarks/features.py OUT --banking77 DIR --flowers DIR --cifar100 FILE.npz
 
-`--banking77` holds train.csv and test.csv, and `--flowers` holds train/ and test/ with a folder for each class. Each set
-becomes OUT/NAME.npz, with train_x, train_y, test_x and test_y; one that is there already is kept. The backbones run in
-bfloat16. Needs timm, transformers and sentence-transformers.
+`--banking77` holds train.csv and test.csv, and `--flowers` holds train/ and test/ with a folder for each class. Each
+set becomes OUT/NAME.npz, with train_x, train_y, test_x and test_y; one that is there already is kept. The backbones run
+in bfloat16. Needs timm, transformers and sentence-transformers.
 """
 
 import argparse
