@@ -68,7 +68,7 @@ def measure(run: geolip.Run, data: Any, data_root: str | None) -> dict[str, Any]
         figures |= {"cosine": (before * emb).sum(1).mean(), "gate": core.flow.gate.sigmoid()}
         return {name: rounded(value) for name, value in figures.items()}
 
-    fresh = InternalConstellationCore(len(run.classes), core.dim, **run.model.blueprint.core).eval()
+    fresh = InternalConstellationCore(len(run.classes), core.dim, **run.model.config.core).eval()
     fresh.norm, fresh.constellation = core.norm, core.constellation  # only the readers of the distances are untrained
     angles = angle(emb, normalize(core.constellation.anchors)[out["nearest"]])
     with torch.enable_grad():

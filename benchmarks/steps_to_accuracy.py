@@ -7,7 +7,6 @@ Each arm follows its default run of five epochs, and is scored on 2,000 training
 hour that the `base` model would otherwise need.
 """
 
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,7 +15,7 @@ from record import record
 from trials import SEEDS, arguments, command, run_trials
 
 import geolip
-from geolip.train.plans import new_plan
+from geolip.train.setup import new_run
 from geolip.train.trainer import Trainer
 
 TARGET = 0.85
@@ -24,17 +23,15 @@ ARMS = [("small", "tuned"), ("small", "published"), ("base", "published")]
 
 
 def trial(data: dict[str, Any], size: str, recipe: str, seed: int) -> dict[str, Any]:
-    settings = {"size": size, "recipe": replace(geolip.RECIPES[recipe], cpu_bf16=True), "seed": seed}
-    plan = new_plan(data, None, settings)
-    trainer = Trainer(plan.run.model, plan.data.train, plan.recipe, plan.settings.epochs or 1, seed=seed)
+    settings = {"size": size, "head": "geolip", "recipe": geolip.Recipe(base=recipe, cpu_bf16=True), "seed": seed}
+    run, loaded = new_run(data, given=settings)
+    trainer = Trainer(run.model, loaded.train, run.settings)
     curve: list[tuple[int, float]] = []
     while trainer.step < trainer.total_steps and not (curve and curve[-1][1] >= TARGET):
         for _ in range(min(max(round(0.15 * trainer.step), 5), trainer.total_steps - trainer.step)):
             trainer.advance()
-        if (
-            trainer.step * plan.recipe.batch_for(len(plan.data.train.y)) >= 4000
-        ):  # scoring costs more than these first steps do
-            curve.append((trainer.step, trainer.end_epoch(plan.data.val)["accuracy"]))
+        if trainer.step * trainer.recipe.batch_for(0) >= 4000:  # scoring costs more than these first steps do
+            curve.append((trainer.step, trainer.end_epoch(loaded.val)["accuracy"]))
     steps = trainer.step if curve[-1][1] >= TARGET else None
     return {"size": size, "recipe": recipe, "seed": seed, "steps": steps, "curve": curve}
 

@@ -8,7 +8,6 @@ other training arms are `Trainer.advance`, so they include the batch's augmentat
 
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,15 +18,16 @@ from torch import nn
 
 import geolip
 from geolip.train.evaluation import infer
-from geolip.train.plans import new_plan
+from geolip.train.setup import new_run
 from geolip.train.trainer import Trainer
 
 Arms = dict[str, Callable[[], object]]
 
 
 def trainer(data: Any, recipe: str, size: str, head: str = "geolip", compile: bool = False, **changes: Any) -> Trainer:
-    plan = new_plan(data, None, {"size": size, "head": head, "recipe": replace(geolip.RECIPES[recipe], **changes)})
-    return Trainer(plan.run.model, plan.data.train, plan.recipe, epochs=100, compile=compile)
+    given = {"size": size, "head": head, "epochs": 100, "recipe": geolip.Recipe(base=recipe, **changes)}
+    run, loaded = new_run(data, given=given)
+    return Trainer(run.model, loaded.train, run.settings, compile=compile)
 
 
 def plain_step(classes: int, channels: int, side: int) -> Callable[[], None]:
@@ -49,7 +49,6 @@ def inference(colour: Any) -> Arms:
     samples, images = colour[0][:512], torch.randn(4, 128, 3, 32, 32)
     return {
         "plain": torch.no_grad()(lambda: [plain(batch)["logits"] for batch in images]),
-        "geolip, BatchNorm not folded": lambda: infer(model, samples, model),
         "geolip": lambda: infer(model, samples),
     }
 

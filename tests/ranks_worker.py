@@ -9,9 +9,10 @@ import torch
 from torch import nn
 
 import geolip
+from geolip.train import checkpoints
 from geolip.train import fit as training
 from geolip.train.ranks import Ranks
-from geolip.train.trainer import Stepper
+from geolip.train.trainer import Trainer
 
 folder, data = Path(sys.argv[1]), sys.argv[2]
 ranks, found = Ranks.join("cpu"), {}
@@ -35,13 +36,14 @@ for views in (1, 2):
     found[f"shared {views}"] = {name: model.get_parameter(name).grad for name in found[f"whole {views}"]}
 
 # A whole run, in which rank 1 alone meets a bad batch and, the second time, is alone in being interrupted.
-step_once, trainers, stop_at = Stepper.__call__, [], None
+step_once, trainers, stop_at = Trainer.learn, [], None
 
 
-def troubled(self, step, x, y):
+def troubled(self, x, y):
+    step = self.step
     if ranks.rank == 1 and step == stop_at:
         signal.raise_signal(signal.SIGINT)
-    return step_once(self, step, x * torch.nan if ranks.rank == 1 and step == 1 else x, y)
+    return step_once(self, x * torch.nan if ranks.rank == 1 and step == 1 else x, y)
 
 
 class Watched(training.Trainer):
@@ -50,9 +52,9 @@ class Watched(training.Trainer):
         trainers.append(self)
 
 
-Stepper.__call__, training.Trainer = troubled, Watched
+Trainer.learn, training.Trainer = troubled, Watched
 if ranks.rank == 1:
-    training.save_state = training.write_weights = training.write_config = training.write_history = None
+    checkpoints.save_state = checkpoints.write_weights = checkpoints.write_history = training.write_config = None
 options = {
     "epochs": 3,
     "batch_size": 10,
@@ -68,4 +70,9 @@ try:
 except KeyboardInterrupt:
     geolip.fit(data, folder / "resumed", progress=False, resume=True, **options)
 found["resumed"] = trainers[2].state_dict()
+
+# The default head: solved after training, and solved directly.
+stop_at, samples = None, torch.tensor(geolip.load_data(data).val.x)
+for name, more in {"trained": {"epochs": 2, "batch_size": 10}, "frozen": {"backbone": nn.Flatten()}}.items():
+    found[name] = geolip.fit(data, folder / name, device="cpu", progress=False, **more).model(samples)["logits"]
 torch.save(found, folder / f"rank{ranks.rank}.pt")

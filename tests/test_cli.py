@@ -1,7 +1,10 @@
+import csv
+import io
 import json
 import shutil
 import subprocess
 import sys
+from contextlib import redirect_stdout
 
 import numpy as np
 import pytest
@@ -51,17 +54,59 @@ def test_a_folder_from_training_to_prediction(cli, stripes, tmp_path):
 
     status, out, err = cli("predict", "run", "my photos", "--json", "--top", 2)
     answers = [json.loads(line) for line in out.splitlines()]
-    assert status == 1 and "torn.jpg" in err and len(answers) == 60
+    assert status == 1 and "torn.jpg" in err and len(answers) == 61
+    torn = answers.pop(40)
+    assert torn["path"].endswith("torn.jpg") and torn["error"] and torn["label"] is None
     for answer in answers:
         assert f"{answer['label']}/" in answer["path"]
         assert answer["probability"] == answer["top"][0]["probability"] > answer["top"][1]["probability"]
-        assert 0 <= answer["anchor"] < 64 and 0 < answer["angle"] < np.pi / 2
+        assert 0 <= answer["anchor"] < 48 and 0 <= answer["angle"] < np.pi / 2
 
 
 def test_integer_labels_index_the_runs_classes(cli, stripes, stripes_run):
-    np.savez("ints.npz", x=stripes[0][1:3], y=[1, 2])
+    np.savez("ints.npz", x=stripes[0][1:3, ::-1, ::-1].copy(), y=[1, 2])
+    np.savez("names.npz", x=stripes[0][1:3, ::-1, ::-1].copy(), y=["down", "plain"])
     scores = json.loads(cli("evaluate", stripes_run, "ints.npz", "--json")[1])
-    assert scores["accuracy"] == 1 and [row["count"] for row in scores["per_class"].values()] == [0, 1, 1]
+    assert [row["count"] for row in scores["per_class"].values()] == [0, 1, 1]
+    assert scores == json.loads(cli("evaluate", stripes_run, "names.npz", "--json")[1])
+
+
+def test_a_spreadsheet_from_training_to_an_update_and_back(cli, stripes, tmp_path):
+    (tmp_path / "train").mkdir()
+    for k, image in enumerate(stripes[0]):
+        Image.fromarray(image).save(f"train/={k}.png")
+    for name, wanted in [("train.csv", ["across", "down"]), ("more.csv", ["plain"])]:
+        rows = [f"={k};{label};{k % 2}" for k, label in enumerate(stripes[1]) if label in wanted]
+        (tmp_path / name).write_text("\n".join(["Picture;Kind;Batch", *rows]))
+    columns = ["--file-column", "Picture", "--label-column", "Kind"]
+    assert cli("train", "train.csv", "--out", "run", "--epochs", 6, "--batch-size", 8, *columns)[0] == 0
+    assert json.loads(cli("evaluate", "run", "--json")[1])["count"] == 8
+
+    status, out, _ = cli("update", "run", "more.csv", "--data-root", "train", "--out", "new", *columns)
+    assert status == 0 and "added 16 training and 4 held-out samples; new classes: 'plain'" in out
+    assert json.loads(cli("evaluate", "new", "--json")[1])["count"] == 12
+
+    shutil.copy("train/=2.png", "=2.png")
+    assert cli("predict", "new", "=2.png", "--csv", "answers.csv")[0] == 0
+    with open("answers.csv", encoding="utf-8-sig", newline="") as file:
+        (row,) = csv.DictReader(file)
+    assert (row["path"], row["label"], row["error"]) == ("'=2.png", "plain", "")
+    assert "exists already" in cli("predict", "new", "=2.png", "--csv", "train.csv")[2]
+
+
+def test_image_size_takes_height_and_width(cli, stripes_file):
+    assert cli("train", stripes_file, "--out", "run", "--epochs", 1, "--image-size", "8x16")[0] == 0
+    assert geolip.load("run").model.preprocessing.shape == (8, 16, 1)
+
+
+def test_a_windows_code_page_does_not_end_training(cli, stripes, tmp_path):
+    save_folder(tmp_path / "data", (stripes[0], np.char.replace(stripes[1], "down", "kočka")))
+    (tmp_path / "data" / "plain" / "bad\x1b[2J.jpg").write_bytes(b"x")
+    with redirect_stdout(io.TextIOWrapper(io.BytesIO(), "cp1252")) as terminal:
+        status, _, err = cli("train", "data", "--out", "kočka", "--epochs", 1)
+        assert status == cli("evaluate", "kočka", "--mistakes")[0] == 0
+    terminal.seek(0)
+    assert "ko\\u010dka" in terminal.read() and "bad\\x1b[2J" in err and "\x1b" not in err
 
 
 def test_inspect_takes_a_run_or_embeddings(cli, stripes_run, tmp_path):
@@ -93,6 +138,9 @@ def test_names_cannot_drive_the_terminal(cli, stripes, stripes_run):
         ("train --out run --resume", "no run to resume"),
         ("train --out note.txt", "note.txt"),
         ("train", "--out"),
+        ("train --out run --image-size 8by8", "height and width"),
+        ("train --out run --class-weight even", "'balanced'"),
+        ("update done one.npz --out done", "already holds a run"),
         ("evaluate nowhere", "not a run folder"),
         ("evaluate done one.npz", "'cat'"),
         ("predict done missing.png", "missing.png"),

@@ -1,4 +1,5 @@
 import ast
+import graphlib
 import json
 import os
 import re
@@ -15,29 +16,70 @@ import geolip
 ROOT = Path(__file__).parents[1]
 
 
-def modules_in_reading_order():
-    found = (re.search(r"#\| default_exp ([\w.]+)", path.read_text()) for path in sorted(ROOT.glob("nbs/*.ipynb")))
-    return [match[1] for match in found if match]
+PACKAGE = ROOT / "geolip"
+MODULES = {".".join(path.relative_to(PACKAGE).with_suffix("").parts): path for path in PACKAGE.rglob("[!_]*.py")}
+BASE = {"checks", "precision", "layer", "messages"}
+LEVELS = {"data": 2, "train": 3, "viz": 4, "report": 5, "cli": 6}  # the base is at 0, and the methods are at 1
+
+
+def imports_in(source, module):
+    """The package's modules that `source` imports, in whichever way it spells them."""
+    names = []
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            start = f"geolip.{module}".split(".")[: -node.level] if node.level else []
+            stem = ".".join([*start, *filter(None, [node.module])])
+            names += [stem, *(f"{stem}.{alias.name}" for alias in node.names)]
+    inside = [name.removeprefix("geolip.") for name in names if name.startswith("geolip.")]
+    homes = [getattr(geolip, name).__module__.removeprefix("geolip.") for name in inside if name in geolip.__all__]
+    return {name for name in inside + homes if name in MODULES}
 
 
 def imports_of(module):
-    tree = ast.parse((ROOT / "geolip" / f"{module.replace('.', '/')}.py").read_text())
-    for node in ast.walk(tree):
-        if isinstance(node, ast.ImportFrom) and node.level and node.names[0].name != "__version__":
-            yield ".".join([*module.split(".")[: -node.level], node.module or node.names[0].name])
+    return imports_in(MODULES[module].read_text(encoding="utf-8"), module)
 
 
-def test_a_module_imports_only_earlier_ones():
-    order = modules_in_reading_order()
-    assert "rules" in set(imports_of("sphere"))
-    assert not [
-        (module, other) for k, module in enumerate(order) for other in imports_of(module) if other not in order[:k]
-    ]
+def level(module):
+    return 0 if module in BASE else LEVELS.get(module.partition(".")[0], 1)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "from ..sphere import slerp",
+        "from .. import sphere",
+        "from geolip.sphere import slerp",
+        "from geolip import sphere",
+        "from geolip import slerp",
+        "import geolip.sphere",
+    ],
+)
+def test_every_spelling_of_an_import_is_seen(line):
+    assert imports_in(line, "train.fit") == {"sphere"}
+
+
+def test_imports_run_down_the_layers_and_never_in_a_circle():
+    graph = {module: imports_of(module) for module in MODULES}
+    assert not [(module, other) for module in graph for other in graph[module] if level(other) > level(module)]
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_a_lesson_imports_no_later_lesson():
+    found = (re.search(r"#\| default_exp ([\w.]+)", path.read_text()) for path in sorted(ROOT.glob("nbs/tutorial/*")))
+    order = [match[1] for match in found if match]
+    assert len(order) > 10
+    assert not [module for k, module in enumerate(order) if imports_of(module) & set(order[k:])]
+
+
+def test_data_knows_nothing_of_models():
+    assert {level(other) for module in MODULES if level(module) == 2 for other in imports_of(module)} == {0, 2}
 
 
 def test_tethergate_needs_nothing_from_geolip():
-    half = {"rules", "tethergate", "gating", "controller"}
-    assert {other for module in half for other in imports_of(module)} <= half
+    half = {module for module in MODULES if "gat" in module and level(module) == 1} | {"controller", "adapters"}
+    assert {other for module in half for other in imports_of(module)} <= half | BASE
 
 
 def test_every_public_name_exists_and_has_a_docstring():
@@ -49,7 +91,7 @@ def test_every_public_name_exists_and_has_a_docstring():
 def test_the_layers_load_no_plotting_or_data_library():
     script = "import sys, geolip; geolip.GeoLIPImageEncoder, geolip.Gated; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
-    assert not {"matplotlib", "plotly", "ipywidgets", "torchvision", "PIL", "nbdev"} & set(loaded)
+    assert not {"matplotlib", "plotly", "ipywidgets", "torchvision", "PIL", "sklearn", "timm", "nbdev"} & set(loaded)
 
 
 @pytest.mark.slow

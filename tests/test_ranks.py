@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import geolip
+from geolip.train.ranks import Ranks, pick_device
 
 
 def torchrun(*args):
@@ -44,7 +45,7 @@ def test_two_processes(stripes, tmp_path):
 
     assert first["state"]["model"]["head.magnitude.bias"].any()
     for other in (second["state"], first["resumed"], second["resumed"]):
-        for part in ("model", "moments", "pushing"):
+        for part in ("model", "adam", "muon", "pushing"):
             torch.testing.assert_close(other[part], first["state"][part], rtol=0, atol=0)
 
     run = geolip.load(tmp_path / "run", device="cpu")
@@ -54,6 +55,51 @@ def test_two_processes(stripes, tmp_path):
     for name in ("accuracy", "knn_accuracy", "effective_rank"):
         assert run.history[-1][name] == pytest.approx(scores[name], rel=1e-4)
     assert printed.count("epoch 1/3") == 1
+
+    for name, backbone in [("trained", None), ("frozen", torch.nn.Flatten())]:
+        solved = geolip.load(tmp_path / name, backbone=backbone, device="cpu").model
+        assert isinstance(solved.head, geolip.AnchorHead)
+        for found in (first, second):
+            torch.testing.assert_close(found[name], solved(torch.tensor(x[:7, ..., None]))["logits"])
+
+
+@pytest.fixture
+def accelerator(monkeypatch):
+    """Have PyTorch report two devices of the kind that is asked for."""
+
+    def pretend(kind):
+        monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device(kind))
+        monkeypatch.setattr(torch.accelerator, "device_count", lambda: 2)
+        monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
+
+    return pretend
+
+
+@pytest.mark.parametrize(("kind", "default"), [("cuda", "cuda"), ("mps", "cpu"), ("xpu", "cpu")])
+def test_any_accelerator_that_torch_reports_is_accepted(accelerator, kind, default):
+    accelerator(kind)
+    assert [str(pick_device(name)) for name in (None, kind, f"{kind}:1")] == [default, kind, f"{kind}:1"]
+    with pytest.raises(ValueError, match=f"cpu, {kind}, {kind}:0, {kind}:1 on this machine"):
+        pick_device(f"{kind}:2")
+
+
+@pytest.mark.parametrize(("device", "local_rank"), [("cuda:1", "0"), ("cuda", "1")])
+def test_a_ranks_device_is_current_before_the_group_is_made(accelerator, monkeypatch, device, local_rank):
+    accelerator("cuda")
+    calls = []
+    monkeypatch.setattr(os, "environ", {"WORLD_SIZE": "2", "LOCAL_RANK": local_rank})
+    monkeypatch.setattr(torch.accelerator, "set_device_index", calls.append)
+    for name, stand_in in {"init_process_group": calls.append, "get_rank": int, "get_world_size": int}.items():
+        monkeypatch.setattr(torch.distributed, name, stand_in)
+    Ranks.join(device)
+    assert calls == [torch.device("cuda:1"), "nccl"]
+
+
+def test_float64_rows_are_standardised_before_they_reach_the_device():
+    x = 1e12 + np.random.default_rng(0).normal(size=(40, 4))
+    model = geolip.fit((x, np.arange(40) % 2), device="cpu", progress=False).model.place(torch.device("meta"))
+    assert not [name for name, t in model.state_dict().items() if t.is_meta and t.dtype == torch.float64]
+    assert model.features(torch.tensor(x)).is_meta and model.features(torch.tensor(x)).dtype == torch.float32
 
 
 @pytest.mark.slow

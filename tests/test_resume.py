@@ -1,3 +1,4 @@
+import errno
 import os
 import signal
 import subprocess
@@ -92,14 +93,47 @@ def test_death_in_the_middle_of_any_save(stripes, unbroken, tmp_path, monkeypatc
     assert timeless(run) == timeless(geolip.load(tmp_path)) == timeless(geolip.load(unbroken))
 
 
-@pytest.mark.parametrize("fine_tune", [False, True])
-def test_resuming_with_a_backbone_of_ones_own(stripes, tmp_path, monkeypatch, fine_tune):
+@pytest.mark.parametrize("name", ["features.npz", "similar.json", "model.safetensors", "curves.png"])
+@pytest.mark.parametrize("rows", [False, True])
+def test_death_while_a_solved_head_is_saved(stripes, tmp_path, monkeypatch, name, rows):
+    data = (stripes[0].reshape(60, -1), stripes[1]) if rows else stripes
+    options = {"progress": False, "device": "cpu"} | ({} if rows else {"epochs": 2, "batch_size": 16})
+    whole, rename, solved, solve = geolip.fit(data, tmp_path / "a", **options), Path.replace, [], geolip.Run._solve
+
+    def die(scratch, target):
+        if target.name == name and solved:
+            raise Killed
+        return rename(scratch, target)
+
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(Path, "replace", die)
+        patch.setattr(geolip.Run, "_solve", lambda *args: solved.append(1) or solve(*args))
+        geolip.fit(data, tmp_path / "b", **options)
+    for _ in range(2):  # the second time it is finished
+        run = geolip.fit(data, tmp_path / "b", resume=True, **options)
+        assert_same_run(tmp_path / "a", tmp_path / "b")
+        assert timeless(run) == timeless(whole) and run.predict(data[0]) == whole.predict(data[0])
+
+
+def test_a_full_disk_names_the_file_and_the_way_on(stripes, unbroken, tmp_path, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match=r"checkpoint.safetensors: No space.*--resume"):
+        geolip.fit(stripes, tmp_path, on_epoch=lambda _: patch.setattr(os, "fsync", full), **OPTIONS)
+    geolip.fit(stripes, tmp_path, resume=True, **OPTIONS)
+    assert_same_run(unbroken, tmp_path)
+
+
+@pytest.mark.parametrize(("fine_tune", "head"), [(False, "geolip"), (True, "geolip"), (True, "anchors")])
+def test_resuming_with_a_backbone_of_ones_own(stripes, tmp_path, monkeypatch, fine_tune, head):
     def backbone():
         return nn.Sequential(nn.Conv2d(1, 6, 3), nn.BatchNorm2d(6), nn.ReLU(), nn.Dropout(0.1))
 
     options = {
         "backbone": backbone(),
         "fine_tune": fine_tune,
+        "head": head,
         "epochs": 2,
         "batch_size": 16,
         "progress": False,

@@ -10,19 +10,22 @@ from torch.utils.data import TensorDataset
 
 import geolip
 from geolip.train.recipes import RECIPES
-from geolip.train.trainer import Stepper
+from geolip.train.trainer import Trainer
 
 QUICK = {"progress": False, "device": "cpu"}
 
 
-def test_a_run_learns_and_records_every_epoch(stripes_run):
-    lines = [json.loads(line) for line in (stripes_run / "metrics.jsonl").read_text().splitlines()]
+def test_a_run_learns_and_records_every_epoch(stripes, tmp_path):
+    geolip.fit(stripes, tmp_path, head="geolip", epochs=6, batch_size=8, **QUICK)
+    lines = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
     assert [line["epoch"] for line in lines] == [1, 2, 3, 4, 5, 6]
     last = lines[-1]
     assert last["accuracy"] == last["knn_accuracy"] == 1
     assert last["loss"] == pytest.approx(last["external"] + last["geometric"] + last["internal"])
     assert last["cv"] > 0 and 3 <= last["anchors_in_use"] <= 12
-    files = {path.name for path in stripes_run.iterdir()} - {".lock"}
+    assert last["val_loss"] < lines[0]["val_loss"] and last["lr"] < lines[0]["lr"] / 100
+    assert lines[0]["lr"] == pytest.approx(3e-3 * (1 + np.cos(np.pi * 3 / 34)) / 2)  # step 5 of 36, after 2 of warm-up
+    files = {path.name for path in tmp_path.iterdir()} - {".lock"}
     assert files == {"config.json", "model.safetensors", "metrics.jsonl", "curves.png", "seen.safetensors"}
 
 
@@ -37,10 +40,11 @@ def test_metrics_are_on_disk_as_each_epoch_ends(stripes, tmp_path):
 @pytest.mark.parametrize(
     "options",
     [
+        {},
         {"recipe": "published"},
         {"head": "linear", "recipe": "published"},
         {"gate": "tether"},
-        {"recipe": replace(RECIPES["tuned"], push="gru", push_every=2, core={"flow_steps": 2})},
+        {"head": "geolip", "recipe": replace(RECIPES["tuned"], push="gru", push_every=2, core={"flow_steps": 2})},
     ],
 )
 def test_a_loaded_run_predicts_exactly_what_was_trained(stripes, tmp_path, options):
@@ -54,7 +58,12 @@ def test_a_loaded_run_predicts_exactly_what_was_trained(stripes, tmp_path, optio
 def test_the_push_runs_and_reaches_magnitude_flow(stripes):
     for push in ("momentum", None):
         run = geolip.fit(
-            stripes, epochs=2, batch_size=16, recipe=replace(RECIPES["tuned"], push=push, push_every=2), **QUICK
+            stripes,
+            head="geolip",
+            epochs=2,
+            batch_size=16,
+            recipe=replace(RECIPES["tuned"], push=push, push_every=2),
+            **QUICK,
         )
         assert bool(run.model.head.magnitude.bias.any()) == (push is not None)
 
@@ -69,13 +78,13 @@ def test_the_seed_alone_decides_and_the_callers_random_state_is_kept(stripes):
     weights = []
     for outside, seed in [(1, 0), (2, 0), (1, 1)]:
         state = torch.manual_seed(outside).get_state()
-        weights.append(geolip.fit(stripes, epochs=1, seed=seed, **QUICK).model.head.bridge.weight)
+        weights.append(geolip.fit(stripes, head="geolip", epochs=1, seed=seed, **QUICK).model.head.bridge.weight)
         assert torch.equal(torch.get_rng_state(), state)
     assert torch.equal(weights[0], weights[1]) and not torch.equal(weights[0], weights[2])
 
 
 @pytest.mark.parametrize(("n", "batch_size"), [(17, 16), (5, 64), (3, 2)])
-@pytest.mark.parametrize("head", ["geolip", "linear"])
+@pytest.mark.parametrize("head", ["anchors", "geolip", "linear"])
 def test_a_last_batch_of_one_and_data_smaller_than_a_batch(stripes, n, batch_size, head):
     x, y = stripes
     data = {"train_x": x[:n], "train_y": y[:n], "test_x": x[:1], "test_y": y[:1]}
@@ -98,19 +107,18 @@ def test_a_dataset_trains_like_its_arrays(stripes):
 
 
 @pytest.mark.parametrize(("load", "scale", "offset"), [(load_iris, 1e-8, 0), (load_wine, 1e6, 1e12)])
-def test_rows_of_any_scale_with_gaps_in_their_labels(load, scale, offset):
+@pytest.mark.parametrize("options", [{}, {"head": "geolip", "epochs": 30}])
+def test_rows_of_any_scale_with_gaps_in_their_labels(load, scale, offset, options):
     x, y = load(return_X_y=True)
     x, y = x * scale + offset, np.array([3, 70, 11])[y]
-    run = geolip.fit((x, y), epochs=30, **QUICK)
+    run = geolip.fit((x, y), **options, **QUICK)
     assert run.history[-1]["accuracy"] >= 0.9
-    assert np.mean([answer["label"] for answer in run.predict(x)] == y.astype(str)) > 0.9
+    assert np.mean([answer["label"] for answer in run.predict(x)] == y) > 0.9
 
 
 def poison(monkeypatch, when, value=torch.nan):
-    step_once = Stepper.__call__
-    monkeypatch.setattr(
-        Stepper, "__call__", lambda self, step, x, y: step_once(self, step, x * value if when(step) else x, y)
-    )
+    learn = Trainer.learn
+    monkeypatch.setattr(Trainer, "learn", lambda self, x, y: learn(self, x * value if when(self.step) else x, y))
 
 
 @pytest.mark.parametrize("value", [torch.nan, 1e30])  # the second overflows BatchNorm's variance but not the loss
@@ -150,11 +158,15 @@ def test_an_absurd_learning_rate_leaves_a_model_that_answers(stripes, tmp_path):
         ({"recipe": "fast"}, "'tuned', 'published'"),
         ({"head": "linear", "gate": "tether"}, "no relays"),
         ({"fine_tune": True}, "needs a backbone"),
-        ({"backbone": nn.Flatten(), "flip": True}, "nothing to mirror"),
+        ({"backbone": nn.Flatten(), "flip": True, "head": "geolip"}, "nothing to mirror"),
         ({"backbone": nn.Conv2d(1, 4, 3).requires_grad_(False), "fine_tune": True}, "trainable parameters"),
         ({"flip": "no"}, "flip must be"),
         ({"backbone": 3}, "timm model's name"),
         ({"device": "gpu"}, "device must be one of cpu"),
+        ({"holdout": 0}, "frozen backbone"),
+        ({"head": "anchors", "gate": "tether"}, "no relays"),
+        ({"head": "linear", "class_weight": "balanced"}, "for the anchors head"),
+        ({"class_weight": {"cat": 2}}, "'across'"),
         ({"learning_rate": 0.1}, "'lr'"),
     ],
 )
@@ -165,15 +177,35 @@ def test_a_mistake_leaves_no_run_behind(stripes, tmp_path, options, message):
 
 
 def test_a_folder_in_use_is_refused(stripes, tmp_path):
-    def intrude(_):
-        with pytest.raises(FileExistsError, match="another process"):
-            geolip.fit(stripes, tmp_path, resume=True, **QUICK)
+    def intrude(run):
+        if len(run.history) == 1:
+            with pytest.raises(FileExistsError, match="another process"):
+                geolip.fit(stripes, tmp_path, resume=True, **QUICK)
 
-    geolip.fit(stripes, tmp_path, epochs=1, on_epoch=intrude, **QUICK)
+    geolip.fit(stripes, tmp_path, epochs=2, on_epoch=intrude, **QUICK)
     before = (tmp_path / "model.safetensors").read_bytes()
     with pytest.raises(FileExistsError, match="--resume"):
         geolip.fit(stripes, tmp_path, **QUICK)
     assert (tmp_path / "model.safetensors").read_bytes() == before
+
+
+@pytest.mark.parametrize("base", RECIPES)
+def test_one_loss_option_leaves_the_rest(stripes, base):
+    changed = replace(RECIPES[base], loss={"label_smoothing": 0.3})
+    first, second = (
+        geolip.fit(stripes, head="geolip", recipe=recipe, epochs=1, **QUICK).history[0] for recipe in (base, changed)
+    )  # a single step, from the same start
+    assert first["external"] != second["external"]
+    assert (first["geometric"], first["internal"]) == (second["geometric"], second["internal"])
+
+
+def test_running_out_of_device_memory_is_one_line(stripes, monkeypatch):
+    def exhausted(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory.\nTried to allocate 2 GiB")
+
+    monkeypatch.setattr(Trainer, "learn", exhausted)
+    with pytest.raises(MemoryError, match=r"^the device is out of memory.*smaller --batch-size.*$"):
+        geolip.fit(stripes, **QUICK)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")

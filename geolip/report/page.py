@@ -218,7 +218,7 @@ def _describe_run(title: str, run: Run, data: Any, data_root: str | Path | None)
         cards = _anchors(anchors, outputs, split.y, run.classes)
     report.figures |= {name: _plain(figure) for name, figure in figures.items()}
     report.run = {
-        "head": run.model.blueprint.head,
+        "head": run.model.config.head,
         "epochs": len(run.history),
         "classes": run.classes,
         "own_data": data is None,

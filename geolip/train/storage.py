@@ -18,7 +18,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-# %% ../../nbs/internals/train/storage.ipynb #c05
+# %% ../../nbs/internals/train/storage.ipynb #6f1fffa8
 @contextmanager
 def atomic(path: str | Path) -> Iterator[Path]:
     "Yield a scratch path, which replaces `path` if the block ends without an error."
@@ -29,6 +29,8 @@ def atomic(path: str | Path) -> Iterator[Path]:
         with scratch.open("rb+") as file:
             os.fsync(file.fileno())
         scratch.replace(path)
+    except OSError as error:  # a full disk does not say which file it was
+        raise OSError(error.errno, f"cannot write {path}: {error.strerror or error}") from error
     finally:
         scratch.unlink(missing_ok=True)
 

@@ -6,17 +6,17 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import geolip
-from geolip.train.muon import Muon, orthogonalize
-from geolip.train.plans import new_plan
+from geolip.train.optimizers import Muon, orthogonalize
+from geolip.train.setup import new_run
 from geolip.train.trainer import Trainer
 
 NEEDS_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-KINDS = [{}, {"recipe": "published"}, {"head": "linear"}, {"gate": "tether"}]
+KINDS = [{"head": "geolip"}, {"recipe": "published"}, {"head": "linear"}, {"gate": "tether"}]
 
 
 def make_trainer(data, device="cpu", compile=False, **settings):
-    plan = new_plan(data, None, {"batch_size": 14} | settings)
-    return Trainer(plan.run.model.to(device), plan.data.train, plan.recipe, 20, compile=compile)
+    run, data = new_run(data, given={"batch_size": 14, "epochs": 20} | settings)
+    return Trainer(run.model.to(device), data.train, run.settings, compile=compile)
 
 
 class Readbacks(TorchFunctionMode):
@@ -40,7 +40,7 @@ def test_a_step_reads_nothing_back(stripes, settings):
     with Readbacks() as watch:
         trainer.advance()
         assert watch.calls == []
-        assert trainer.tally.read().sums["taken"] == 2
+        assert trainer.means.read().sums["taken"] == 2
     assert watch.calls == ["tolist"]
 
 
@@ -49,19 +49,21 @@ def test_a_bad_batch_leaves_the_model_and_both_optimisers_alone(stripes, setting
     trainer = make_trainer(stripes, **settings)
     trainer.advance()
     before = copy.deepcopy(trainer.state_dict())
-    figures = trainer.stepper(1, torch.full((8, 1, 8, 8), torch.nan), torch.arange(8) % 3)
-    assert not any(figures.values())
-    for part in ("model", "moments", "muon"):
+    metrics = trainer.learn(torch.full((8, 1, 8, 8), torch.nan), torch.arange(8) % 3)
+    assert not any(metrics.values())
+    for part in before.keys() & {"model", "adam", "muon"}:
         torch.testing.assert_close(trainer.state_dict()[part], before[part], rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("settings", KINDS)
 def test_each_parameter_has_one_optimiser_and_anchors_do_not_decay(stripes, settings):
-    stepper = make_trainer(stripes, **settings).stepper
-    assert sorted(map(id, stepper.parameters)) == sorted(map(id, stepper.model.parameters()))
-    assert len(stepper.muon.weights) == (0 if "recipe" in settings else 6)
-    decayed = {id(p) for group in stepper.optimizer.param_groups if group["weight_decay"] for p in group["params"]}
-    assert not [name for name, p in stepper.model.named_parameters() if "anchors" in name and id(p) in decayed]
+    trainer = make_trainer(stripes, **settings)
+    assert sorted(map(id, trainer.parameters)) == sorted(map(id, trainer.model.parameters()))
+    assert len(trainer.groups[-1]["params"] if "muon" in trainer.optimizers else []) == (
+        0 if "recipe" in settings else 6
+    )
+    decayed = {id(p) for group in trainer.groups if group["weight_decay"] for p in group["params"]}
+    assert not [name for name, p in trainer.model.named_parameters() if "anchors" in name and id(p) in decayed]
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
@@ -69,13 +71,13 @@ def test_muon_reads_a_convolution_as_a_row_per_output(layout):
     weight = torch.zeros(5, 4, 3, 3).to(memory_format=layout).requires_grad_()
     weight.grad = torch.randn_like(weight)
     u, _, v = torch.linalg.svd(weight.grad.flatten(1), full_matrices=False)
-    Muon([weight]).step(1.0)
+    Muon([weight], lr=1.0).step()
     torch.testing.assert_close(-weight.flatten(1), orthogonalize(weight.grad.flatten(1)), atol=1e-5, rtol=0)
     assert torch.cosine_similarity(-weight.flatten(), (u @ v).flatten(), 0) > 0.97
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("settings", [{"recipe": "published", "gate": "tether"}, {}])
+@pytest.mark.parametrize("settings", [{"recipe": "published", "gate": "tether"}, {"head": "geolip"}])
 def test_the_step_is_two_whole_graphs_that_are_made_once(stripes, monkeypatch, settings):
     graphs, compile = [], torch.compile
     monkeypatch.setattr(
@@ -86,7 +88,7 @@ def test_the_step_is_two_whole_graphs_that_are_made_once(stripes, monkeypatch, s
     assert len(trainer.train.y) % trainer.steps_per_epoch  # the batches are of two sizes
     for _ in range(2 * trainer.steps_per_epoch):
         trainer.advance()
-    assert len(graphs) == 2 and trainer.tally.read().sums["taken"] == trainer.step
+    assert len(graphs) == 2 and trainer.means.read().sums["taken"] == trainer.step
 
 
 @pytest.mark.slow
@@ -94,7 +96,9 @@ def test_the_step_is_two_whole_graphs_that_are_made_once(stripes, monkeypatch, s
 def test_a_compiled_run_learns_and_loads(stripes, tmp_path, device):
     torch.compiler.reset()
     recipe = replace(geolip.RECIPES["tuned"], push_every=5)
-    run = geolip.fit(stripes, tmp_path, epochs=6, batch_size=8, recipe=recipe, compile=True, device=device)
+    run = geolip.fit(
+        stripes, tmp_path, epochs=6, batch_size=8, head="geolip", recipe=recipe, compile=True, device=device
+    )
     assert run.history[-1]["accuracy"] == 1
     assert geolip.load(tmp_path, device=device).predict(stripes[0]) == run.predict(stripes[0])
 
@@ -109,7 +113,7 @@ def test_a_step_does_not_wait_for_the_gpu(stripes, settings):
         trainer.advance()
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert trainer.tally.read().sums["taken"] == 2
+    assert trainer.means.read().sums["taken"] == 2
 
 
 def test_a_backbone_with_an_expanded_buffer_can_be_fine_tuned(stripes):
