@@ -69,14 +69,15 @@ def _use(emb: Tensor, anchors: Tensor) -> Tensor:
     nearest = torch.cat([row_argmax(cosines(rows, anchors)) for rows in emb.split(2048)])
     return nearest.bincount(minlength=len(anchors)).to(anchors) * (len(anchors) / len(emb))
 
-# %% ../nbs/tutorial/08_push.ipynb #a4c986c1
+# %% ../nbs/tutorial/08_push.ipynb #7cb52cf4
 PUSH_STRATEGIES = {
     "raw": {"lr": 0.1},
     "momentum": {"alpha": 0.05, "beta": 0.02, "dead_step": 0.5},
     "gru": {"max_step": 0.5, "max_reset": 0.5},
 }
 N_PUSH_STATISTICS = 4
-_METRICS = "drift_mean drift_max target_angle use_min use_max active dead classes"
+_METRICS = ("drift_mean", "drift_max", "target_angle", "use_min", "use_max")
+_COUNTS = ("active", "dead", "classes")
 
 
 def _settle_options(strategy: str, given: dict[str, float]) -> dict[str, float]:
@@ -95,7 +96,7 @@ def _check_batch(emb: Tensor, labels: Tensor, dim: int) -> None:
     if labels.is_floating_point():
         raise ValueError(f"labels must be integers; got {labels.dtype}")
 
-# %% ../nbs/tutorial/08_push.ipynb #ab596523
+# %% ../nbs/tutorial/08_push.ipynb #76556e3f
 class AnchorPush(Layer):
     "Moves the anchors of a constellation toward class centroids, outside the optimiser."
 
@@ -136,7 +137,7 @@ class AnchorPush(Layer):
         emb, labels = self._usable_rows(anchors, emb, labels)
         centroids = class_centroids(emb, labels)
         if not len(centroids):
-            return dict.fromkeys(_METRICS.split(), 0.0)
+            return dict.fromkeys(_METRICS + _COUNTS, 0.0)
         owner = share_anchors(cosines(anchors, centroids))
         targets = anchor_targets(centroids, owner, self.options["spread"])
         use = _use(emb, anchors)
@@ -147,8 +148,9 @@ class AnchorPush(Layer):
         drift, left = angle(anchors, moved), angle(moved, targets).mean()
         speed = self.momentum.norm(dim=1).mean() * (1 - self.options["decay"])
         self.summary.copy_(torch.stack([drift.mean(), left, speed, dead.to(use).mean()]))
-        values = drift.mean(), drift.max(), left, use.min(), use.max(), (use > 0).sum(), dead.sum()
-        return dict(zip(_METRICS.split(), map(float, [*values, len(centroids)]), strict=True))
+        values = drift.mean(), drift.max(), left, use.min(), use.max()
+        counts = (use > 0).sum(), dead.sum(), torch.tensor(len(centroids))
+        return dict(zip(_METRICS + _COUNTS, map(float, values + counts), strict=True))
 
     def _step(self, a: Tensor, targets: Tensor, use: Tensor, dead: Tensor) -> Tensor:
         options, r = self.options, tangent(targets - a, a)
