@@ -78,6 +78,16 @@ def test_doubtful_columns_are_named(tmp_path):
     assert list(read(tmp_path, "id,target\n1,1\n2,2\n3,1\n10,2\n").values()) == ["1", "2", "1", "2"]
 
 
+def test_whole_numbers_with_a_point_and_an_empty_label_column(tmp_path):
+    assert read(pictures(tmp_path), "id,label\n1.0,0\n2.0,1.0\n3.0,1\n") == {
+        "001.jpg": "0",
+        "002.JPG": "1",
+        "003.png": "1",
+    }
+    with pytest.raises(ValueError, match="no row has a label"):
+        read(tmp_path, "id,place,label\n1,pond,\n2,wood,\n")
+
+
 def test_untidy_rows(tmp_path, caplog):
     table = pictures(tmp_path) / "labels.csv"
     table.write_text("id,label\n99,cat\n1,cat\n1,cat\n2,CAT\n3,dog\n10,\n10,NaN\n")

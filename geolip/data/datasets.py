@@ -23,7 +23,7 @@ from .measuring import default_size, drop_colour
 from .preprocessing import Preprocessing
 from .store import as_array, as_samples, store_array
 
-# %% ../../nbs/internals/data/datasets.ipynb #c672d81e
+# %% ../../nbs/internals/data/datasets.ipynb #5331434e
 def _pairs(dataset: Any, legacy: bool) -> Iterator[tuple[Any, Any]]:
     for item in dataset if isinstance(dataset, IterableDataset) else map(dataset.__getitem__, range(len(dataset))):
         if not isinstance(item, tuple | list) or len(item) != 2:
@@ -91,7 +91,7 @@ def read_dataset(
         if len(set(sizes)) == 1 and (not pillow or math.prod(sizes[0]) <= 64 * 64):
             shape = sizes[0]
         else:  # the last crop is left to the preprocessing itself
-            size, shape = to.shape[:2], [int(side / (to.crop or 1)) for side in to.shape[:2]]
+            size, shape = to.shape[:2], tuple(int(side / (to.crop or 1)) for side in to.shape[:2])
         reader = replace(to, shape=(*shape, 3), mean=(0,), std=(1,), crop=to.crop and 1, dtype="uint8")
 
         def samples() -> Iterator[np.ndarray]:

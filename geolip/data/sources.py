@@ -25,7 +25,7 @@ from .labels import Part, canonical, labelled
 from .tables import TABLES, read_table
 from ..messages import log
 
-# %% ../../nbs/internals/data/sources.ipynb #7ebd578b
+# %% ../../nbs/internals/data/sources.ipynb #2bfcec72
 NAMED_DATA = {"fashion-mnist": "FashionMNIST", "cifar10": "CIFAR10", "cifar100": "CIFAR100"}
 _IDX_BYTES = {"train-images": 47_040_016, "train-labels": 60_008, "t10k-images": 7_840_016, "t10k-labels": 10_008}
 
@@ -79,7 +79,8 @@ def open_source(
         return _files(read_table(path, data_root, file_column, label_column, classes)), None
     if file_column is not None or label_column is not None:
         raise ValueError("file_column and label_column apply only to a .csv or .tsv file")
-    x, y = source if isinstance(source, tuple | list) and len(source) == 2 else (None, None)
+    pair: Any = source if isinstance(source, tuple | list) and len(source) == 2 else (None, None)
+    x, y = pair
     if _holds(x, str | os.PathLike):
         return labelled([os.path.join(*map(os.path.expanduser, (data_root or "", str(name)))) for name in x], y), None
     if named:
@@ -94,7 +95,8 @@ def open_source(
     if isinstance(source, Dataset) or (isinstance(x, Dataset) and isinstance(y, Dataset)):
         return (source, None) if x is None else (x, y)
     if _holds(x, Image.Image):
-        return StackDataset(list(x), labelled(x, y).labels.astype(np.asarray(y).dtype)), None  # type: ignore[arg-type]
+        labelled(x, y)  # to check them
+        return StackDataset(pair[0], pair[1]), None
     if isinstance(source, Mapping) or x is not None:
         return array_parts(source if x is None else {"x": x, "y": y})
     raise ValueError(f"data must be a path, a name, a pair (x, y), a dict or a Dataset; got {type(source).__name__}")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TABLES', 'read_table', 'write_table']
 
-# %% ../../nbs/internals/data/tables.ipynb #775385d9
+# %% ../../nbs/internals/data/tables.ipynb #79136ffb
 import csv
 import io
 import os
@@ -17,26 +17,27 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import chardet
-
 from .folders import NOTES, find_files
 from .labels import canonical, listing
 from ..messages import log
 
-# %% ../../nbs/internals/data/tables.ipynb #b77bb4fa
+# %% ../../nbs/internals/data/tables.ipynb #637fa29b
 TABLES = (".csv", ".tsv", ".txt")
 _ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252", "cp1250"]
 _ENCODINGS += ["cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp874", "cp932", "cp949", "gb18030", "big5"]
 _FORMULA = r"[=+\-@\t\r]"
-_LABEL = r"(class|label|category|target)(es|s|[ _]?name)?|y"
+_LABEL = r"(class|label|category|target)(es|s|[ _]?name)?"
 
 
 def _rows(path: Path) -> list[list[str]]:
     "The rows of a table that are not empty, split at the separator that most of them have."
+    import chardet
+
     data = path.read_bytes()
-    text = data.decode(
-        chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)["encoding"] or "ascii"
-    )
+    encoding = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)["encoding"] or "ascii"
+    text = data.decode(encoding)
+    if not encoding.lower().startswith(("utf", "ascii")):  # a few accents are little to go by
+        log.warning("%s is read as %s; if its labels look wrong, save it as CSV UTF-8", path, encoding)
     readings = []
     for separator in "\t;|,":
         reader = csv.reader(
@@ -49,7 +50,7 @@ def _rows(path: Path) -> list[list[str]]:
 
 
 def _key(name: str) -> str:
-    return re.sub(r"^0+(?=[0-9]+$)", "", canonical(name).casefold())
+    return re.sub(r"^0*([0-9]+)(\.0+)?$", r"\1", canonical(name).casefold())
 
 
 def _finder(root: Path, nested: bool) -> Callable[[str], list[str]]:
@@ -73,7 +74,7 @@ def _finder(root: Path, nested: bool) -> Callable[[str], list[str]]:
 
     return find
 
-# %% ../../nbs/internals/data/tables.ipynb #bb955329
+# %% ../../nbs/internals/data/tables.ipynb #bcd015c6
 def _column(what: str, chosen: str | None, names: list[str], candidates: list[int]) -> int:
     if chosen is not None:
         candidates = [k for k, name in enumerate(names) if _key(name) == _key(str(chosen).strip())]
@@ -101,7 +102,7 @@ def _layout(
     start, names = (titles[-1] + 1, rows[titles[-1]]) if titles else (0, [str(k + 1) for k in columns])
     start = start or sum(sum(map(bool, row)) < 2 for row in above)
     used = [k for k in columns if any(row[k] for row in rows[start:]) and (k or names[k] not in ("", "Unnamed: 0"))]
-    labels = [k for k in used if re.fullmatch(_LABEL, _key(names[k]))]
+    labels = [k for k in columns if re.fullmatch(_LABEL, _key(names[k]))]
     files = [k for k in used if 2 * counts[k] >= max(counts) and k not in labels]
     alike = all(find(row[k]) == find(row[files[0]]) for row in rows[start:] for k in files[1:])
     file = _column("file", file_column, names, files[:1] if alike else files)
@@ -129,6 +130,8 @@ def read_table(
     pairs = [(row[file], canonical(row[label])) for row in rows[start:] if row[file]]
     if blank := {pair for pair in pairs if pair[1].lower() in ("", "nan", "#n/a")}:
         log.warning("left out %d row(s) of %s with no label, such as %s", len(blank), path, min(blank)[0])
+    if all(re.fullmatch(r"-?[0-9]+(\.0+)?", name) for _, name in set(pairs) - blank):  # pandas writes 1.0 beside NaN
+        pairs = [(cell, name.partition(".")[0]) for cell, name in pairs]
     spellings = Counter(name for cell, name in pairs if (cell, name) not in blank)
     usual = {name.casefold(): name for name in reversed([*classes, *dict(spellings.most_common())]) if len(name) > 2}
     renamed = {name: usual.get(name.casefold(), name) for name in spellings if name not in classes}
