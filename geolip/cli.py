@@ -116,7 +116,7 @@ def _inspect(out: str, **options: Any) -> None:
     say(report.verdict)
     say(f"wrote {out}")
 
-# %% ../nbs/internals/cli.ipynb #b6981eae
+# %% ../nbs/internals/cli.ipynb #64b0ab56
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"geolip: error: {plain(message)} (see {self.prog} --help)\n")
@@ -187,7 +187,6 @@ def _parser() -> argparse.ArgumentParser:
         add("--holdout", type=float, metavar="SHARE", help=f"the share of the samples to score on; default: {default}")
     for add in (train, update, evaluate, inspect):
         add("--data-root", metavar="DIR", help="where named data sets, or a spreadsheet's pictures, are kept")
-    for add in (train, update, evaluate):
         add("--file-column", metavar="NAME", help="a spreadsheet's column of file names")
         add("--label-column", metavar="NAME", help="a spreadsheet's column of labels")
     for add, rows in [(evaluate, "mistakes"), (predict, "answers")]:

@@ -27,7 +27,7 @@ from .formats import from_stored, to_stored
 from .recipes import Settings
 from .storage import atomic
 
-# %% ../../nbs/internals/train/solving.ipynb #6abfc3d6
+# %% ../../nbs/internals/train/solving.ipynb #9183c828
 def class_weights(settings: Settings, classes: Sequence[str]) -> Any:
     "The `class_weight` of `settings`, by class number where it is given by label."
     if not isinstance(settings.class_weight, Mapping):
@@ -69,8 +69,7 @@ def held_out_outputs(
     if len(val):
         return val, infer(model, val.x, extracted=True)
     unseen = out_of_fold(train.x, train.y, len(classes), **_options(model, train, settings, classes))
-    outputs = infer(model, train.x, extracted=True) | unseen
-    return train, outputs | {"unfamiliar": outputs["familiarity"] < model.threshold}
+    return train, infer(model, train.x, extracted=True) | unseen
 
 
 def merged(model: Classifier, kept: tuple[Split, Split], new: Data) -> tuple[Split, Split, SampleRecord]:
