@@ -6,7 +6,7 @@ ONE_THREAD = OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
 WORKERS ?= 2
 BIN = $(VENV)/bin
 
-.PHONY: train test test-slow lint export docs stills lab
+.PHONY: train test test-slow test-floors lint export docs stills lab
 
 train: $(VENV)/.runtime  ## train on the bundled sample, into the next free runs/N; runs/latest points to it
 	@n=1; while [ -e runs/$$n ]; do n=$$((n + 1)); done; \
@@ -18,6 +18,9 @@ test: lint
 
 test-slow: $(VENV)/.dev  ## wheels, pretrained models, and in a browser the site that `make docs` built
 	$(ONE_THREAD) $(BIN)/pytest -q -n $(WORKERS) --dist loadfile -m slow
+
+test-floors:  ## the main job, with the oldest version that each requirement allows
+	$(PYTHON) scripts/run_at_floors.py .venv-floors
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

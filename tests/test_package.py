@@ -127,3 +127,8 @@ def test_an_installed_copy_works_without_nbdev(source, tmp_path):
     )
     run(site / "bin" / "geolip", "inspect", "run", "--out", "report.html", **outside)
     assert "Trouser" in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
+def test_every_requirement_of_users_has_a_floor():
+    lines = re.findall(r"^(?:requirements|extra_adapters|extra_onnx) = (.+)", (ROOT / "settings.ini").read_text(), re.M)
+    assert len(lines) == 3 and not [name for line in lines for name in line.split() if ">=" not in name]
