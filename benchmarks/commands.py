@@ -19,7 +19,7 @@ from PIL import Image
 from record import record
 
 import geolip
-from geolip.data.sources import Data
+from geolip.data.loading import Data
 from geolip.train.backbones import make_backbone
 
 COMMANDS = [

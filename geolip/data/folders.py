@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NOTES', 'find_files', 'list_folder']
 
-# %% ../../nbs/internals/data/folders.ipynb #b61c4ad8
+# %% ../../nbs/internals/data/folders.ipynb #4395ad31
 import json
 import os
 import re
@@ -16,7 +16,6 @@ from pathlib import Path
 
 from .images import header
 from .labels import canonical
-from .store import LazyArray, lazy_rows, store_array  # noqa: F401
 from ..messages import log
 
 # %% ../../nbs/internals/data/folders.ipynb #6cc4647c

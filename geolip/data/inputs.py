@@ -24,7 +24,7 @@ from .folders import find_files
 from .preprocessing import Preprocessing
 from .store import as_array, as_samples, chunks
 
-# %% ../../nbs/internals/data/inputs.ipynb #7e79a3a0
+# %% ../../nbs/internals/data/inputs.ipynb #be7a2416
 def _as_batch(array: Any, to: Preprocessing) -> np.ndarray:
     x, channels = as_array(array), to.shape[-1]
     if not to.is_image:
@@ -86,8 +86,7 @@ def read_inputs(
     inputs: Any,  # An image file, folder, PIL image, array, tensor, .npy or .npz file, or a list of those
     preprocessing: Preprocessing,
     batch_size: int = 256,
-    **old: Any,
-) -> Any:
+) -> Iterator[tuple[list[str], np.ndarray, list[str | None]]]:
     "Batches of names, stored samples and errors. An error is None, or says why that sample is only zeros."
     check_count("batch_size", batch_size)
     samples = _samples(_items(inputs, preprocessing), preprocessing)
@@ -98,11 +97,4 @@ def read_inputs(
             x = np.stack([blank if isinstance(sample, str) else sample for _, sample in batch])
             yield [name for name, _ in batch], x, [sample if isinstance(sample, str) else None for _, sample in batch]
 
-    def readable() -> Any:
-        for names, x, errors in batches():
-            if old["skipped"] is not None:
-                old["skipped"] += [(name, error) for name, error in zip(names, errors, strict=True) if error]
-            if rows := [k for k, error in enumerate(errors) if not error]:
-                yield [names[k] for k in rows], x[rows]
-
-    return readable() if old else batches()
+    return batches()  # a mistake in the call is raised now, and not at the first batch

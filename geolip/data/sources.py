@@ -121,11 +121,3 @@ def holds_photos(source: Any, data_root: str | os.PathLike[str] | None = None, *
         log.disabled = disabled
     headers = np.array(some_headers((train or held_out).x))
     return bool(np.median(headers[:, :2].min(1)) > 64 and headers[:, 2].mean() < 0.5)
-
-# %% ../../nbs/internals/data/sources.ipynb #2e7155a1
-def __getattr__(name: str) -> Any:
-    if name not in ("Data", "Split", "load_data", "load_labelled", "sample_hashes"):
-        raise AttributeError(name)
-    from geolip.data import loading
-
-    return getattr(loading, name)

@@ -25,7 +25,7 @@ from torch import Tensor
 
 from ..core import InternalConstellationCore
 from ..data.arrays import array_parts, open_arrays, pick_samples
-from ..data.sources import Split
+from ..data.splits import Split
 from ..measures import as_rows
 from ..neighbours import anchor_use, nearest_neighbours
 from .diagnosis import RULES, Measures, judge, measure_embedding

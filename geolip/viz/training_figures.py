@@ -17,7 +17,7 @@ from torch import Tensor
 from ..anchors import init_anchors
 from ..checks import check_count
 from ..constellation import Constellation
-from ..data.sources import load_data
+from ..data.loading import load_data
 from ..losses import attraction_loss, spread_loss
 from ..neighbours import knn_accuracy
 from ..push import PUSH_STRATEGIES, AnchorPush
