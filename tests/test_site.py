@@ -258,7 +258,7 @@ def test_the_gate_explorer_opens_simply_and_no_control_moves_another(page):
     change(figure, partial(figure.get_by_label("signal drift").press, "End"))
     free, tethered = openings()
     for _ in range(3):
-        change(figure, partial(figure.get_by_label("spring strength").press, "ArrowLeft"))
+        change(figure, partial(figure.get_by_label("spring, wd").press, "ArrowLeft"))
         assert openings()[0] == free and openings()[1] != tethered
     assert figure.locator("label b").all_text_contents() == ["0", "0", "0"]
 

@@ -150,7 +150,7 @@ def _draw(
     shared = [i for i, (_, view) in enumerate(panels, 1) if across and view == "threshold"]
     return figure.update_layout({f"yaxis{i}_matches": f"y{shared[0]}" for i in shared[1:]})
 
-# %% ../../nbs/internals/viz/gates.ipynb #98128d2d
+# %% ../../nbs/internals/viz/gates.ipynb #2d911a1c
 _PRESETS = {
     "collapse": GateScenario(wd=0),
     "tethered": GateScenario(wd=20),
@@ -166,15 +166,15 @@ _LOOK_FOR = {
 _WORDS = (
     "A gate multiplies a branch by its opening, from 0 (shut) to 1, which rises as its signal passes its threshold. "
     "The closing push is how steadily the loss raises that threshold, and the drift is how far the signal moves. "
-    "A TetherGate adds a floor, its least opening, and a spring, which pulls the threshold toward an anchor "
-    "that follows the signal."
+    "A TetherGate adds a floor, its least opening, and a spring of strength wd, which pulls the threshold "
+    "toward an anchor that follows the signal."
 )
 
 
 def _controls() -> dict[str, Control]:
     tenths, start = [i / 10 for i in range(-10, 11)], asdict(GateScenario()) | {"step": STEPS, "picture": "simple"}
     table: list[tuple[str, str, Iterable[Any], list[Any]]] = [  # the argument, its label, its values, and the site's
-        ("wd", "spring strength, wd", [0, 0.5, 1, 2, 3, 5, 10, 20, 50], [5]),
+        ("wd", "spring, wd", [0, 0.5, 1, 2, 3, 5, 10, 20, 50], [5]),
         ("push", "closing push", tenths, [0, 0.5]),
         ("drift", "signal drift", tenths, [0]),
         ("picture", "picture", ["simple", "with thresholds"], ["with thresholds"]),

@@ -146,10 +146,12 @@ class Control:
             widget.continuous_update = False  # a drag would queue up more redraws than the kernel can finish
         return widget
 
-# %% ../../nbs/internals/viz/interactive.ipynb #11c9de81
+# %% ../../nbs/internals/viz/interactive.ipynb #c24dd3e2
 _RENDER = """
 export default {
-  render({ model, el }) {
+  async render({ model, el }) {
+    const script = new Blob([model.get("script")], { type: "text/javascript" });
+    await (globalThis.geolipLoaded ??= import(URL.createObjectURL(script)));
     const plot = el.appendChild(document.createElement("div"));
     const draw = () => geolipFigures.draw(plot, JSON.parse(model.get("figure")));
     model.on("change:figure", draw);
@@ -160,11 +162,8 @@ export default {
 
 
 class _View(anywidget.AnyWidget):
-    figure = traitlets.Unicode().tag(sync=True)
-
-    def __init__(self, figure: go.Figure) -> None:
-        self._esm = page_script() + _RENDER
-        super().__init__(figure=figure.to_json())
+    _esm = _RENDER
+    script, figure = traitlets.Unicode().tag(sync=True), traitlets.Unicode().tag(sync=True)
 
 
 class Explorer:
@@ -183,7 +182,7 @@ class Explorer:
         self.controls = {name: control.widget() for name, control in controls.items()}
         self.figure = draw(**self.values)
         self.preset = widgets.ToggleButtons(options=list(self.presets), value=self._current_preset())
-        self._view, self._busy, self._page = _View(self.figure), False, ""
+        self._view, self._busy, self._page = _View(script=page_script(), figure=self.figure.to_json()), False, ""
         self.preset.observe(lambda change: self._move(self.presets.get(change.new, {})), "value")
         main, more = (widgets.Box(layout={"flex_flow": "row wrap"}) for _ in range(2))
         for widget, control in zip(self.controls.values(), controls.values(), strict=True):

@@ -51,6 +51,7 @@
     let setting = start;
     let pause = () => {};
 
+    if (caption) add(root, "figcaption", { textContent: caption }); // first, because a phone's panels run on below
     const bar = add(root, "div", { className: "presets", hidden: !presets.length });
     const chosen = (preset) => setting.map((stop, i) => preset[i] ?? stop);
     const buttons = presets.map(([textContent, preset]) => add(bar, "button", { textContent, onclick: () => go(chosen(preset)) }));
@@ -68,7 +69,6 @@
     const fixed = controls.filter(({ texts }) => texts.length === 1).map(({ label, texts }) => `${label} (${texts})`);
     if (fixed.length) add(more.hidden ? root : more, "p", { className: "fixed", textContent: FIXED + fixed.join(" · ") });
     const plot = add(root, "div", { className: "plot" });
-    if (caption) add(root, "figcaption", { textContent: caption });
 
     // Every combination of stops is there, with the last control changing fastest.
     async function go(stops) {
