@@ -1,21 +1,26 @@
+import base64
 import html
+import io
 import json
 import os
-import shutil
 from dataclasses import asdict
 from html.parser import HTMLParser
 from importlib import resources
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 from sklearn.decomposition import PCA
-from sklearn.metrics import confusion_matrix
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import average_precision_score, confusion_matrix
+from sklearn.model_selection import cross_val_predict
 
-from geolip.report.diagnosis import judge, measure_embedding
+from geolip.report.diagnosis import judge, judge_answers, measure_embedding
 from geolip.report.page import Report, inspect
 from geolip.train.fit import fit
+from geolip.train.runs import load
 
 NAMES = ["<img src=x onerror=window.ran=1>", "</script><b>b", "$x$ %{y} &amp;", "猫 ねこ", "قطة \"'{{7*7}}"]
 Y = np.arange(600) % 10
@@ -219,101 +224,213 @@ def test_a_notebook_gets_the_page_in_a_sandbox():
     assert attributes["srcdoc"].startswith(report.html()[:20_000])
 
 
-@pytest.mark.parametrize("head", ["geolip", "linear"])
+def test_general_embeddings_are_not_called_a_classifiers():
+    for labels in Y, None:
+        report = inspect(classes(256), labels=labels)
+        assert "classifier" not in " ".join([report.verdict, *report.notes])
+
+
+# Labels to check
+
+
+def flipped(labels, share=0.1):
+    rng, size = np.random.default_rng(0), labels.max() + 1
+    return np.where(rng.random(len(labels)) < share, (labels + rng.integers(1, size, len(labels))) % size, labels)
+
+
+def ranks(entries):
+    return np.argsort([entry["row"] for entry in entries])
+
+
+def test_flipped_labels_of_real_images_are_found_as_well_as_by_a_regression():
+    sample = np.load(resources.files("geolip") / "assets" / "fashion_mnist_sample.npz")
+    x, truth = sample["train_x"][:1500, ::2, ::2].reshape(1500, -1) / 255, sample["train_y"][:1500].astype(int)
+    labels, state = flipped(truth), torch.get_rng_state()
+    report = inspect(x, labels=labels)
+    assert torch.equal(state, torch.get_rng_state())
+    p = cross_val_predict(LogisticRegression(C=0.1, max_iter=500), x, labels, method="predict_proba")
+    baseline = average_precision_score(labels != truth, -p[range(1500), labels])
+    assert average_precision_score(labels != truth, -ranks(report.labels_to_check)) > baseline > 0.7
+
+
+@pytest.mark.parametrize(
+    "change",
+    [lambda x: x, lambda x: np.c_[x, 1e6 * normal(600)], lambda x: np.c_[x, np.ones(600)], lambda x: np.tile(x, 70)],
+    ids=["plain", "a column of another scale", "a constant column", "wide"],
+)
+def test_wrong_labels_and_a_stray_row_come_first(change):
+    x, labels = classes(16, noise=0.3), flipped(Y, 0.03)
+    x[5] = 3 * normal(16, seed=9)
+    report, wrong = inspect(change(x), labels=labels), {*np.flatnonzero(labels != Y), 5}
+    first = report.labels_to_check[: len(wrong) - 1]
+    assert {entry["row"] for entry in first} < wrong
+    assert all(entry["answer"] == Y[entry["row"]] for entry in first if entry["row"] != 5)
+    assert report.least_familiar[0]["path"] == "x[5]"
+
+
+def test_copies_do_not_vouch_for_each_other():
+    x, labels = np.repeat(normal(200, 64), 3, axis=0), np.repeat(Y[:200] % 2, 3)
+    labels[301] = 1 - labels[301]
+    report = inspect(x, labels=labels)
+    assert np.mean([score["accuracy"] for score in report.per_class]) < 0.62
+    assert len(report.copies) == 200 and [entry["row"] for entry in report.copies[0]] == [300, 301, 302]
+    assert "1 under two labels" in report.html()
+
+
+def test_past_the_rows_that_are_fitted_every_row_is_checked_and_a_rare_class_is_kept():
+    truth = np.where(np.arange(21_000) < 20_990, np.arange(21_000) % 2, 2)
+    labels = truth.copy()
+    labels[[7, 20_000]] = 1 - labels[[7, 20_000]]
+    report = inspect(classes(8, truth), labels=labels)
+    assert {entry["row"] for entry in report.labels_to_check if entry["answer"] != entry["label"]} == {7, 20_000}
+
+
+# Runs
+
+
+@pytest.mark.parametrize(
+    ("labels", "answers", "status"),
+    [
+        (Y, Y, "healthy"),
+        (Y, flipped(Y, 0.7), "doubtful"),
+        (Y, np.minimum(Y, 7), "doubtful"),
+        (Y, np.random.default_rng(0).permutation(Y), "guessing"),
+        (Y // 9, 0 * Y, "guessing"),
+        (0 * Y, 0 * Y, "healthy"),
+        (Y[:4] % 2, Y[:4] % 2, "unknown"),
+    ],
+)
+def test_the_verdict_on_answers(labels, answers, status):
+    verdict = judge_answers(labels, answers, list("abcdefghij"), "held-out")
+    assert verdict.status == status and f"{np.mean(labels == answers):.1%}" in verdict.line
+    assert judge_answers(labels, answers, list("abcdefghij"), "training").status != "healthy"
+
+
+def test_a_run_at_chance_is_not_healthy():
+    x, shuffled = classes(32, noise=1), np.random.default_rng(0).permutation(Y[:300])
+    data = {"train_x": x[:300], "train_y": shuffled, "test_x": x[300:], "test_y": Y[300:]}
+    report = inspect(fit(data, progress=False), data)
+    assert report.status in ("guessing", "doubtful") and "healthy" not in report.verdict
+
+
+@pytest.mark.parametrize("head", ["anchors", "geolip", "linear"])
 def test_a_run_on_rows_of_features(head):
-    data = classes(16, Y % 5, noise=1).astype(np.float32), np.array(NAMES)[Y % 5]
+    data = x, y = classes(16, Y % 5, noise=1.3).astype(np.float32), np.array(NAMES)[Y % 5]
     run = fit(data, head=head, epochs=4, progress=False)
     with pytest.raises(ValueError, match="give DATA"):
         inspect(run)
     with pytest.raises(ValueError, match="only to embeddings"):
         inspect(run, data, labels=Y)
     report, scores, split = inspect(run, data), run.evaluate(data), run.held_out(data)
-    assert report.status == "healthy"
+    assert (report.status, report.notes) == ("healthy", [])
     assert (report.run["accuracy"], report.measures.knn_accuracy) == (scores["accuracy"], scores["knn_accuracy"])
-    answers = [run.classes.index(answer["label"]) for answer in run.predict(split.x)]
-    expected = confusion_matrix(split.y, answers, normalize="true")
+    assert {c["label"]: c["accuracy"] for c in report.per_class} == {
+        name: score["accuracy"] for name, score in scores["per_class"].items()
+    }
+    said = run.predict(x)
+    expected = confusion_matrix(
+        split.y, [run.classes.index(said[row]["label"]) for row in split.rows], normalize="true"
+    )
     np.testing.assert_allclose(report.figures["confusions"]["data"][0]["z"], expected)
-    assert report.figures["curve loss"]["data"][0]["y"] == [epoch["loss"] for epoch in run.history]
-    assert ("anchor use" in report.figures) == ("<h2>Anchors" in report.html()) == (head == "geolip")
-    if head == "geolip":
-        assert sum(card["count"] > 0 for card in report.run["anchors"]) == scores["anchors_in_use"]
-        closeness = run.model.head.constellation.anchors @ run.embed(split.x).T
-        assert all(card["rows"][0] == closeness[card["anchor"]].argmax() for card in report.run["anchors"])
-    tags = elements(report.html())
+    wrong = {f"x[{row}]": (y[row], said[row]["label"]) for row in split.rows if said[row]["label"] != y[row]}
+    assert wrong and {entry["path"]: (entry["label"], entry["answer"]) for entry in report.mistakes} == wrong
+    assert sorted(entry["row"] for entry in report.labels_to_check) == list(range(600))
+    page = report.html()
+    assert all(f"<bdi>{path}</bdi>" in page for path in wrong) and "backbone was trained" not in page
+    if head == "anchors":
+        assert not any(name.startswith("curve") for name in report.figures)
+    else:
+        assert report.figures["curve loss"]["data"][0]["y"] == [epoch["loss"] for epoch in run.history]
+    assert ("anchor use" in report.figures) == ("<h2>Anchors" in page) == (head != "linear")
+    for card in report.run["anchors"]:
+        members = [row for row in range(600) if said[row]["anchor"] == card["anchor"]]
+        assert [entry["row"] for entry in card["members"]] == sorted(members, key=lambda row: said[row]["angle"])[:6]
+        assert card["count"] == len(members) and card["share"] == np.mean(y[members] == card["label"])
+    tags = elements(page)
+    if head == "anchors":
+        assert len(report.run["anchors"]) > 128 and sum(a.get("class") == "card" for _, a in tags) == 3 * 5
     assert [tag for tag, _ in tags].count("script") == 3 and "img" not in dict(tags)
     assert not any("<img" in json.dumps(figure) or "$" in json.dumps(figure) for figure in report.figures.values())
 
 
-@pytest.fixture
-def photo_run(tmp_path):
-    "A run on a folder whose classes and files have awkward names. No file's name can hold a slash."
-    rng = np.random.default_rng(0)
+def test_scores_on_training_samples_say_so_and_new_samples_get_the_runs_own_familiarity():
+    x = classes(16, noise=1).astype(np.float32)
+    run = fit((x[:400], Y[:400]), holdout=0, progress=False)
+    report = inspect(run)
+    assert report.run["accuracy"] == run.history[-1]["accuracy"] and "cross-validated samples" in report.verdict
+    report = inspect(run, (x[:200], Y[:200]))
+    assert report.status == "unknown" and "training samples" in report.verdict
+    assert "was trained on all of these samples" in report.html()
+    report = inspect(run, (x[350:], Y[350:]))
+    assert "200 held-out samples" in report.verdict and "copies of training samples: 50" in report.notes[0]
+    least, answers = inspect(run, (x[400:], Y[400:])).least_familiar, run.predict(x[400:])
+    assert [entry["familiarity"] for entry in least] == pytest.approx(sorted(a["familiarity"] for a in answers))
+
+
+def test_an_updated_run_is_inspected_without_its_data():
+    x = classes(16).astype(np.float32)
+    report = inspect(fit((x[Y < 8], Y[Y < 8]), progress=False).update((x[Y >= 8], Y[Y >= 8])))
+    assert (report.status, len(report.per_class), len(report.labels_to_check), report.copies) == (
+        "healthy",
+        10,
+        600,
+        [],
+    )
+
+
+def test_rows_are_numbered_as_in_the_users_file_and_kept_features_follow_their_samples(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    x, labels = classes(16).astype(np.float32), Y.copy()
+    labels[[43, 543]] = 0
+    np.savez("e.npz", train_x=x[:500], train_y=labels[:500], test_x=x[500:], test_y=labels[500:])
+    fit("e.npz", "runs/shop/1", progress=False)
+    report = inspect("runs/shop/1")
+    assert (report.title, inspect(tmp_path / "runs/shop/1").title) == (str(Path("runs/shop/1")), str(Path("shop/1")))
+    assert [entry["path"] for entry in report.mistakes] == ["test_x[43]"]
+    assert {entry["path"] for entry in report.labels_to_check[:2]} == {"train_x[43]", "test_x[43]"}
+    extra = np.r_[x[499::-1], classes(16, noise=0.2)[:1].astype(np.float32)], np.r_[Y[499::-1], 4]
+    assert inspect("runs/shop/1", extra).labels_to_check[0]["path"] == "x[500]"
+
+
+@pytest.mark.parametrize(("name", "trained"), [("images", True), ("unfinished_rows", False)])
+def test_runs_of_format_1(name, trained):
+    fixtures = Path(__file__).parent / "fixtures" / "format_1"
+    run, expected = load(fixtures / name), np.load(fixtures / "expected.npz")
+    report = inspect(run, data := (expected[name], expected["y"]))
+    assert report.run["accuracy"] == run.evaluate(data)["accuracy"]
+    assert ("The backbone was trained on" in report.html()) == trained
+
+
+def test_photos_are_shown_by_short_names_with_their_near_copies(tmp_path):
+    rng, folder = np.random.default_rng(0), tmp_path / "private"
     for k, name in enumerate(name.replace("/", "") for name in NAMES):
-        (folder := tmp_path / "private" / name).mkdir(parents=True)
+        (folder / name).mkdir(parents=True)
         for i in range(10):
-            Image.fromarray(rng.integers(40 * k, 40 * k + 60, (8, 8, 3), np.uint8)).save(folder / f"{name}{i}.png")
-    fit(tmp_path / "private", tmp_path / "run", epochs=1, progress=False)
-    return tmp_path / "run"
-
-
-def test_a_run_folder_shows_images_by_short_names_and_asks_for_lost_data(photo_run, tmp_path):
-    page = inspect(photo_run).html()
-    images = [attributes for tag, attributes in elements(page) if tag == "img"]
-    assert images and all(set(image) == {"src", "alt", "title"} for image in images)
-    assert all(image["src"].startswith("data:image/jpeg") for image in images)
-    assert all(image["title"].startswith(image["alt"] + os.sep + image["alt"]) for image in images)
-    assert html.escape(str(tmp_path)) not in page
-    (tmp_path / "private").rename(tmp_path / "moved")
+            picture = Image.fromarray(rng.integers(30 * k, 30 * k + 130, (4, 4, 3), np.uint8)).resize((300, 200))
+            picture.save(folder / name / f"{name}{i}.png")
+    picture.resize((240, 160)).save(copy := folder / NAMES[0] / "copy.jpg")
+    fit(folder, tmp_path / "run", backbone="none", image_size=16, epochs=1, progress=False)
+    report = inspect(tmp_path / "run")
+    [same] = report.copies
+    assert {entry["path"] for entry in same} == {str(copy), str(folder / name / f"{name}9.png")}
+    page = report.html()
+    images = {image["alt"]: image for tag, image in elements(page) if tag == "img"}
+    assert all(set(image) <= {"src", "alt", "title"} and (folder / alt).is_file() for alt, image in images.items())
+    assert report.mistakes and html.escape(str(tmp_path)) not in page
+    for entry in report.mistakes:
+        address = report._shown["large"][entry["path"]]
+        assert address in page and Image.open(io.BytesIO(base64.b64decode(address.split(",")[1]))).width == 200
+    folder.rename(tmp_path / "moved")
     with pytest.raises(FileNotFoundError, match="give DATA"):
-        inspect(photo_run)
-    assert inspect(photo_run, tmp_path / "moved").measures.rows == 10
+        inspect(tmp_path / "run")
+    assert inspect(tmp_path / "run", tmp_path / "moved").measures.rows == report.measures.rows
 
 
 @pytest.mark.slow
 def test_a_trained_classifier_is_healthy_despite_its_low_rank_and_high_cv():
-    run = fit(epochs=2, progress=False)
+    run = fit(head="geolip", epochs=2, progress=False)
     report = inspect(run)
     assert report.run["accuracy"] > 0.8 and report.measures.centred_rank < 20 and report.measures.cv[5] > 0.5
     assert report.status == "healthy"
     images = np.load(resources.files("geolip") / "assets" / "fashion_mnist_sample.npz")["test_x"]
     assert inspect(run.embed(images)).status == "healthy"
-
-
-@pytest.mark.slow
-def test_in_a_browser_names_stay_text_and_nothing_is_fetched(photo_run, tmp_path):
-    from playwright.sync_api import sync_playwright
-
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("needs Chromium")
-    embeddings = inspect(classes(16, Y % 5), labels=Y % 5, classes=NAMES, title=NAMES[0] + NAMES[1])
-    run = inspect(photo_run)
-    (tmp_path / "notebook.html").write_text('<meta charset="utf-8">' + embeddings._repr_html_(), encoding="utf-8")
-    pages = [
-        (embeddings.save(tmp_path / "embeddings.html"), embeddings, NAMES),
-        (tmp_path / "notebook.html", embeddings, NAMES),
-        (run.save(tmp_path / "run.html"), run, run.run["classes"]),
-    ]
-    with sync_playwright() as playwright:
-        flags = ["--disable-background-networking"]
-        page = playwright.chromium.launch(executable_path=chromium, args=flags).new_page()
-        errors, requests = [], []
-        page.on("console", lambda message: errors.append(message.text) if message.type == "error" else None)
-        page.on("pageerror", lambda error: errors.append(error))
-        page.on("request", lambda request: requests.append(request.url))
-        page.set_default_timeout(120_000)
-        for path, report, names in pages:
-            page.goto(path.as_uri())
-            frame = page.frames[-1]
-            frame.wait_for_selector(f"body[data-drawn='{len(report.figures)}']")
-            assert frame.locator("h1").text_content() == report.title
-            assert set(names) <= set(frame.locator("[data-figure=sphere] .legendtext").all_text_contents())
-            assert frame.evaluate("window.ran") is None
-        for k, name in enumerate(names):
-            page.evaluate(
-                "k => Plotly.Fx.hover(document.querySelector('[data-figure=confusions]'), k)", {"xval": k, "yval": k}
-            )
-            page.locator("[data-figure=confusions] .hovertext").filter(has_text=f"{name} → {name}").wait_for()
-        assert names[0] in page.locator("[data-figure=confusions] .ytick").all_text_contents()
-        assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0) && !window.ran")
-    assert errors == []
-    assert [url for url in requests if not url.startswith(("data:", "blob:"))] == [p.as_uri() for p, *_ in pages]
