@@ -5,14 +5,13 @@
 # %% auto #0
 __all__ = ['check_labels']
 
-# %% ../../nbs/internals/report/labels.ipynb #3e0557d5
+# %% ../../nbs/internals/report/labels.ipynb #97313e0d
 import numpy as np
 import torch
 import torch.nn.functional as F
 from scipy.optimize import minimize
 from torch import Tensor
 
-from ..precision import no_autocast
 from ..sphere import normalize
 
 # %% ../../nbs/internals/report/labels.ipynb #7ebc3da9
@@ -51,35 +50,45 @@ def _score(x: Tensor, y: Tensor, queries: Tensor, labels: Tensor, n_classes: int
         parts.append((picks, torch.stack([s.gather(1, picks) for s in three], -1), scores.amax(1) * nearest.relu()))
     return [torch.cat(part) for part in zip(*parts, strict=True)]
 
-# %% ../../nbs/internals/report/labels.ipynb #21623e09
-def check_labels(
-    x: Tensor,  # `(N, D)` features
-    labels: np.ndarray,  # `(N,)` class numbers, of at least two classes
-    groups: np.ndarray,  # `(N,)` copies share a number; at least two groups
-) -> dict[str, np.ndarray]:
-    "Each row's out-of-fold `answer`, `probability` and `familiarity`, and its `doubt`: the log odds against its label."
-    generator, y, n_classes = torch.Generator().manual_seed(0), torch.tensor(labels), int(labels.max()) + 1
-    order = torch.randperm(len(y), generator=generator)
-    order = order[y[order].argsort(stable=True)]  # by class, and shuffled within it
-    place = order.argsort() - torch.searchsorted(y[order], y)
-    _, first, group = np.unique(groups, return_index=True, return_inverse=True)
-    folds = order.argsort()[first].argsort().argsort()[group] % min(max(50_000 // len(y), 2), 10)
-    in_turn, parts = place.argsort(stable=True), []
-    with no_autocast(x):
-        x = _on_sphere(x, generator)
-        for fold in folds.unique():
-            rest = in_turn[folds[in_turn] != fold][:10_000]
-            parts.append(_score(x[rest], y[rest], x[folds == fold], y[folds == fold], n_classes))
-    back = folds.argsort(stable=True).argsort()
-    picks, scores, familiarity = (torch.cat(part)[back] for part in zip(*parts, strict=True))
+# %% ../../nbs/internals/report/labels.ipynb #f575b2ee
+def _combine(scores: Tensor, n_classes: int) -> Tensor:
     scores = scores.double() / scores.std((0, 1)).clamp_min(1e-6)
-    some = scores[order[:: len(y) // 3000 + 1]]
+    some = scores[:: len(scores) // 3000 + 1]
 
     def loss(weights: np.ndarray) -> float:
         own = (some @ torch.tensor(weights)).softmax(1)[:, 0]
         return 1e-4 * weights @ weights - (0.9 * own + 0.1 / n_classes).log().mean().item()
 
-    logits = scores @ torch.tensor(minimize(loss, np.ones(3), bounds=[(0, None)] * 3).x)
-    probability, best = logits.softmax(1).max(1)
-    found = {"answer": picks.gather(1, best[:, None])[:, 0], "probability": probability, "familiarity": familiarity}
-    return {name: x.numpy() for name, x in (found | {"doubt": logits[:, 1:].amax(1) - logits[:, 0]}).items()}
+    return (scores @ torch.tensor(minimize(loss, np.ones(3), bounds=[(1e-3, None)] * 3).x)).log_softmax(1)
+
+# %% ../../nbs/internals/report/labels.ipynb #9476b38d
+@torch.autocast("cpu", enabled=False)
+def check_labels(
+    x: Tensor,  # `(N, D)` features
+    labels: np.ndarray,  # `(N,)` class numbers, of at least two classes
+    groups: np.ndarray,  # `(N,)` copies share a number; at least two groups
+) -> dict[str, np.ndarray]:
+    "Each row's out-of-fold `answer`, its `probability`, the `label_probability` of its own label, and `familiarity`."
+    generator, y, n_classes = torch.Generator().manual_seed(0), torch.tensor(labels), int(labels.max()) + 1
+    order = torch.randperm(len(y), generator=generator)
+    order = order[y[order].argsort(stable=True)]  # by class, and shuffled within it
+    in_turn = (order.argsort() - torch.searchsorted(y[order], y)).argsort(stable=True)
+    _, first, group = np.unique(groups, return_index=True, return_inverse=True)
+    folds = order.argsort()[first].argsort().argsort()[group] % min(max(50_000 // len(y), 2), 10)
+    x, back = _on_sphere(x, generator), folds.argsort(stable=True).argsort()
+
+    def cross_validate(usable: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        parts = []
+        for fold in folds.unique():
+            rest = usable[folds[usable] != fold][:10_000]
+            parts.append(_score(x[rest], y[rest], x[folds == fold], y[folds == fold], n_classes))
+        picks, scores, familiarity = (torch.cat(part)[back] for part in zip(*parts, strict=True))
+        return picks, _combine(scores, n_classes), familiarity
+
+    picks, log_p, familiarity = cross_validate(in_turn)
+    own, (best, place) = log_p[:, 0], log_p.max(1)
+    trusted = in_turn[(own > best - 2)[in_turn]]
+    if len(trusted) < len(y) <= 20_000 and len(folds[trusted].unique()) > 1:
+        own = (own + cross_validate(trusted)[1][:, 0]) / 2
+    found = {"answer": picks[range(len(y)), place], "probability": best.exp(), "label_probability": own.exp()}
+    return {name: values.numpy() for name, values in (found | {"familiarity": familiarity}).items()}
