@@ -5,17 +5,20 @@
 # %% auto #0
 __all__ = ['export']
 
-# %% ../../nbs/internals/train/export.ipynb #c02
+# %% ../../nbs/internals/train/export.ipynb #0a7fac37
 import copy
 import json
 import logging
+import math
 import warnings
 from collections.abc import Callable
 from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
 from ..checks import check_choice
@@ -24,38 +27,54 @@ from .classifier import Classifier
 from .runs import Run, load
 from .storage import as_path, atomic
 
-# %% ../../nbs/internals/train/export.ipynb #c05
-def _write_pt2(program: torch.export.ExportedProgram, path: Path, notes: str) -> Callable[[Tensor], Tensor]:
+# %% ../../nbs/internals/train/export.ipynb #60f76acf
+def _write_pt2(program: torch.export.ExportedProgram, path: Path, notes: str) -> Callable[[Tensor], Any]:
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # it would name the folders of the machine that wrote the file
     torch.export.save(program, path, extra_files={"geolip.json": notes})
     return torch.export.load(path).module()
 
 
-def _write_onnx(program: torch.export.ExportedProgram, path: Path, notes: str) -> Callable[[Tensor], Tensor]:
+def _write_onnx(program: torch.export.ExportedProgram, path: Path, notes: str) -> Callable[[Tensor], Any]:
     import onnxruntime
 
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    onnx = torch.onnx.export(program, dynamo=True, verbose=False, output_names=["logits"])
+    onnx = torch.onnx.export(program, dynamo=True, verbose=False, output_names=["logits", "familiarity"])
     assert onnx is not None
     onnx.model.metadata_props["geolip.json"] = notes
     for node in onnx.model.graph.all_nodes():
         node.metadata_props.clear()
-    onnx.save(path, external_data=False)
+    path.write_bytes(onnx.model_proto.SerializeToString())  # `save` would put large weights in a second file
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    return lambda samples: torch.from_numpy(session.run(None, {"samples": samples.numpy()})[0])
+    return lambda samples: map(torch.from_numpy, session.run(None, {"samples": samples.numpy()}))
 
 
 _WRITERS = {".pt2": _write_pt2, ".onnx": _write_onnx}
+_ONNX_BYTES = 2_000_000_000  # the format ends at 2 GiB, and the graph needs room too
 
-# %% ../../nbs/internals/train/export.ipynb #c07
-class _Logits(nn.Module):
+# %% ../../nbs/internals/train/export.ipynb #4f201b48
+class _Outputs(nn.Module):
     def __init__(self, model: Classifier) -> None:
         super().__init__()
         self.model = model
 
-    def forward(self, samples: Tensor) -> Tensor:
-        return self.model(samples)["logits"]
+    def forward(self, samples: Tensor) -> tuple[Tensor, Tensor]:
+        output = self.model(samples)
+        return output["logits"], output["familiarity"]
+
+
+def _notes(run: Run) -> str:
+    "What a program needs besides the model, as JSON."
+    to = run.model.preprocessing
+    notes = {
+        "classes": run.classes,
+        "labels": run.labels,
+        "threshold": run.model.threshold,
+        "preprocessing": asdict(to),
+    }
+    if to.dtype == "uint8" and to.crop is None and (mode := {1: "L", 3: "RGB"}.get(to.shape[2])):  # one resize does it
+        notes |= {"mode": mode, "size": to.shape[1::-1], "resample": Image.Resampling[to.interpolation.upper()].value}
+    return json.dumps(notes)
 
 
 def _random_samples(preprocessing: Preprocessing, n: int) -> Tensor:
@@ -71,7 +90,7 @@ def _random_samples(preprocessing: Preprocessing, n: int) -> Tensor:
 def export(
     run: Run | str | Path,  # A run, or its folder
     out: str | Path,  # A new `.pt2` or `.onnx` file
-) -> float:  # The largest difference found between the file's logits and the model's
+) -> float:  # The largest difference found between the file's outputs and the model's in float32
     "Write `run` as a standalone model, having checked that the file gives the model's answers."
     out = as_path(out)
     check_choice("the file's extension", suffix := out.suffix.lower(), _WRITERS)
@@ -80,23 +99,25 @@ def export(
     if suffix == ".onnx" and not all(map(find_spec, ["onnx", "onnxscript", "onnxruntime"])):
         raise ImportError("writing ONNX needs more packages: pip install onnx onnxscript onnxruntime")
     run = run if isinstance(run, Run) else load(run, device="cpu")
-    preprocessing = run.model.preprocessing
-    model = _Logits(copy.deepcopy(run.model)).cpu().eval().requires_grad_(False)
+    preprocessing, size = run.model.preprocessing, sum(t.nbytes for t in run.model.state_dict().values())
+    if suffix == ".onnx" and size > _ONNX_BYTES:
+        raise ValueError(f"the weights take {size / 1e9:.1f} GB, and one ONNX file holds 2 GB: write a .pt2 instead")
+    model = _Outputs(copy.deepcopy(run.model)).cpu().eval().requires_grad_(False)
     for tensor in model.parameters():
         tensor.data = tensor.data.contiguous()
-    notes = json.dumps({"classes": run.classes, "preprocessing": asdict(preprocessing)})
     out.parent.mkdir(parents=True, exist_ok=True)
     with atomic(out) as scratch, warnings.catch_warnings(action="ignore", category=FutureWarning):
         example, any_batch = _random_samples(preprocessing, 3), {"samples": {0: torch.export.Dim.DYNAMIC}}
         try:
             exported = _WRITERS[suffix](
-                torch.export.export(model, (example,), dynamic_shapes=any_batch), scratch, notes
+                torch.export.export(model, (example,), dynamic_shapes=any_batch), scratch, _notes(run)
             )
         except RuntimeError as error:  # such as a backbone that branches on its input's values
             raise ValueError(f"PyTorch cannot export this model: {str(error).strip().splitlines()[0]}") from error
-        checks = [_random_samples(preprocessing, n) for n in (1, 5)]
-        got, expected = (torch.cat([f(samples) for samples in checks]) for f in (exported, model))
-        gap = (got - expected).abs().max().item()
-        if not gap <= 1e-3 * max(expected.abs().max().item(), 1):
-            raise ValueError(f"the exported model's logits differ from the run's by {gap:.3g}, so it was not written")
-    return gap
+        gaps = []
+        for samples in (_random_samples(preprocessing, n) for n in (1, 5)):
+            for got, expected in zip(exported(samples), model(samples), strict=True):
+                gaps.append(gap := (got - expected).abs().max().item() if got.shape == expected.shape else math.inf)
+                if not gap <= 1e-3 * max(expected.abs().max().item(), 1):
+                    raise ValueError(f"the file's outputs differ from the run's by {gap:.3g}, so it was not written")
+    return max(gaps)

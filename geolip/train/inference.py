@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['has_bf16', 'for_inference']
 
-# %% ../../nbs/internals/train/inference.ipynb #d554ec18
+# %% ../../nbs/internals/train/inference.ipynb #f35d9d5c
 import copy
 import math
 from collections.abc import Callable
@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
-from .backbones import pool
+from ..module_tools import pool
 
 # %% ../../nbs/internals/train/inference.ipynb #9632c88c
 def has_bf16(device: torch.device) -> bool:

@@ -213,7 +213,7 @@ def recorded_source(training: dict[str, Any], **given: Any) -> tuple[str | None,
     stored = {key: data.get(key) for key in ("data_root", "file_column", "label_column")}
     return data["source"], stored | {key: value for key, value in given.items() if value is not None}
 
-# %% ../../nbs/internals/train/runs.ipynb #e5d1504b
+# %% ../../nbs/internals/train/runs.ipynb #04fc37fd
 def write_config(run: Run, folder: Path) -> None:
     "Write the configuration, and the record of the samples."
     config = {"format_version": formats.FORMAT_VERSION, "classes": run.classes, "model": asdict(run.model.config)}
@@ -253,7 +253,7 @@ def read_run(folder: Path, backbone: nn.Module | None, untrained: bool = False) 
             raise ValueError(f"it names {len(classes)} classes for a model of {model.n_classes}")
     if (wanted := model.timm_name if backbone is None else backbone) is not None:
         size: Any = to.shape[:2] if to.is_image else None
-        backbone = make_backbone(wanted, size, untrained, width=model.width, hub=model.hub)[0]
+        backbone = make_backbone(wanted, size, untrained, keep_classifier=not model.calibrated, hub=model.hub)[0]
     if (backbone is None) == model.pretrained:
         need = "needs its module: pass backbone=" if backbone is None else "takes no other module"
         raise ValueError(f"a run whose backbone is {model.backbone!r} {need}")
