@@ -9,18 +9,29 @@ shrunk to 320 pixels.
 """
 
 import argparse
+import time
+import timeit
+from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
+import timm
 import torch
 from PIL import Image
 from record import record
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import RepeatedStratifiedKFold, cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from torch.utils.data import DataLoader
+from torchvision.datasets import ImageFolder
 
+import geolip
 from geolip.data.preprocessing import Normalize
 from geolip.train.backbones import make_backbone
-from geolip.train.inference import for_inference
+from geolip.train.inference import for_inference, has_bf16
 
 RESNET, DINO = "resnet18.a1_in1k", "vit_small_patch14_dinov2.lvd142m"
 CANDIDATES = [
@@ -57,8 +68,73 @@ def choose(flowers: Path) -> dict:
     return {"photos": len(paths), "rows": rows}
 
 
+def script_model() -> tuple[torch.nn.Module, Any]:
+    model = timm.create_model(RESNET, pretrained=True, num_classes=0).eval()
+    return model, timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+
+
+@torch.inference_mode()
+def script_features(model: torch.nn.Module, transform: Any, folder: Path, workers: int) -> np.ndarray:
+    loader = DataLoader(ImageFolder(folder, transform), batch_size=32, num_workers=workers)
+    return torch.cat([model(batch) for batch, _ in loader]).numpy()
+
+
+def script(flowers: Path, workers: int) -> dict:
+    "What one would write without geolip. It scores test/ as part of the job, as `fit` does."
+    start, (model, transform) = time.perf_counter(), script_model()
+    x = script_features(model, transform, flowers / "train", workers)
+    head = make_pipeline(StandardScaler(), LogisticRegression(C=0.01)).fit(x, photos(flowers / "train")[1])
+    fitted = time.perf_counter()
+    answers = head.predict(script_features(model, transform, flowers / "test", workers))
+    end, accuracy = time.perf_counter(), np.mean(answers == photos(flowers / "test")[1])
+    row = {"method": "script", "backbone": RESNET, "workers": workers, "accuracy": float(accuracy)}
+    return row | {"fit_seconds": end - start, "predict_seconds": end - fitted}
+
+
+def trained(flowers: Path, folder: str, **options: Any) -> tuple[geolip.Run, dict]:
+    start = time.perf_counter()
+    run = geolip.fit(flowers, folder, device="cpu", progress=False, **options)
+    row = {"method": "geolip", "backbone": run.model.config.backbone, "accuracy": run.history[-1]["accuracy"]}
+    return run, row | {"fit_seconds": time.perf_counter() - start}
+
+
+def ours(flowers: Path, backbone: str | None) -> dict:
+    "Also the share of labels on which the same head agrees when its backbone runs plainly in float32."
+    with TemporaryDirectory() as folder:
+        row = trained(flowers, folder, backbone=backbone)[1]
+        run = geolip.load(folder, device="cpu")
+    start, answers = time.perf_counter(), run.predict(flowers / "test")
+    row["predict_seconds"] = time.perf_counter() - start
+    run.model.config = replace(run.model.config, fast_features=False)
+    same = [a["label"] == b["label"] for a, b in zip(answers, run.predict(flowers / "test"), strict=True)]
+    return row | {"agreement": float(np.mean(same))}
+
+
+@torch.inference_mode()
+def images_a_second(name: str, side: int) -> dict:
+    features, x = for_inference(make_backbone(name, (side, side))[0], "cpu"), torch.randn(32, side, side, 3)
+    seconds = min(timeit.repeat(lambda: features(x.permute(0, 3, 1, 2)), number=1, repeat=3))
+    return {"backbone": name, "size": side, "images_a_second": len(x) / seconds}
+
+
+def speed(flowers: Path) -> dict:
+    rates = [images_a_second(*candidate) for candidate in CANDIDATES]  # first, so that no download is timed
+    rows = [script(flowers, 0), script(flowers, 2), ours(flowers, RESNET), ours(flowers, None)]
+    return {"bfloat16": has_bf16(torch.device("cpu")), "rows": rows, "rates": rates}
+
+
+def fine_tune(flowers: Path) -> dict:
+    make_backbone(RESNET)
+    rows = []
+    for tuned in (False, True):
+        with TemporaryDirectory() as folder:
+            run, row = trained(flowers, folder, backbone=RESNET, fine_tune=tuned)
+        rows.append(row | {"fine_tune": tuned, "epochs": run.settings.epochs})
+    return {"rows": rows}
+
+
 def main() -> None:
-    jobs = {"choose": choose}
+    jobs = {"choose": choose, "speed": speed, "fine-tune": fine_tune}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("job", choices=jobs)
     parser.add_argument("flowers", type=Path)

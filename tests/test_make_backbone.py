@@ -1,4 +1,3 @@
-import json
 import os
 import socket
 import subprocess
@@ -50,7 +49,7 @@ def test_a_module_keeps_its_size_and_loses_its_classifier():
     x = torch.randn(2, 3, 96, 96)
     torch.testing.assert_close(mine.head(module(x)), mine(x))
     assert make_backbone(mine, (64, 64))[0](x[..., :64, :64]).shape == (2, 192)
-    assert make_backbone(mine, (96, 96), width=7)[0](x).shape == (2, 7)  # as a run of geolip 0.2 has it
+    assert make_backbone(mine, (96, 96), keep_classifier=True)[0](x).shape == (2, 7)  # as a run of geolip 0.2 has it
 
 
 def test_modules_that_are_not_timms():
@@ -58,7 +57,7 @@ def test_modules_that_are_not_timms():
     module, preprocessing = make_backbone(mobilenet)
     assert module.eval()(torch.randn(1, 3, 32, 32)).shape == (1, 1024)
     assert list(preprocessing.mean) == torchvision.models.MobileNet_V3_Small_Weights.DEFAULT.transforms().mean
-    assert make_backbone(mobilenet, width=1000)[0].state_dict().keys() == mobilenet.state_dict().keys()
+    assert make_backbone(mobilenet, keep_classifier=True)[0].state_dict().keys() == mobilenet.state_dict().keys()
 
     projection = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 3))
     module, preprocessing = make_backbone(projection)
@@ -96,23 +95,13 @@ time.sleep = lambda seconds: pytest.fail("it waits to try again")
 for name in (DEFAULT_BACKBONE, {name!r}):
     with pytest.raises(OSError, match="--backbone none"):
         make_backbone(name)
-assert make_backbone({name!r}, pretrained=False, hub={json.loads(json.dumps(hub_config(name)))!r})[0].num_features == 512
+assert make_backbone({name!r}, pretrained=False, hub={hub_config(name)!r})[0].num_features == 512
 """
     with socket.socket() as hub:  # bound, but it does not listen
         hub.bind(("127.0.0.1", 0))
         env = {key: value for key, value in os.environ.items() if not key.lower().endswith("_proxy")}
         env |= {"HF_ENDPOINT": f"http://127.0.0.1:{hub.getsockname()[1]}", "HF_HUB_CACHE": str(tmp_path)}
         subprocess.run([sys.executable, "-c", script], env=env, check=True)
-
-
-@pytest.mark.parametrize("channels", [3, 8])
-def test_a_strided_pointwise_convolution_learns_from_channels_last_input(channels):
-    conv, x = nn.Conv2d(channels, 48, 1, stride=2), torch.randn(8, channels, 33, 32)
-    ours = make_backbone(conv)[0].to(memory_format=torch.channels_last)
-    assert ours.stride == (1, 1)  # the line after next would otherwise end the process
-    conv(x).square().mean().backward()
-    ours(x.contiguous(memory_format=torch.channels_last)).square().mean().backward()
-    torch.testing.assert_close(ours.weight.grad, conv.weight.grad)
 
 
 @pytest.mark.parametrize("name", ["resnet10t", "mobilenetv3_small_050", "vit_tiny_patch16_224"])

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['fit']
 
-# %% ../../nbs/internals/train/fit.ipynb #5cea640c
+# %% ../../nbs/internals/train/fit.ipynb #e716ab2d
 import errno
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -23,8 +24,10 @@ from ..anchor_head import AnchorHead
 from ..checks import check_choice
 from ..data.loading import Data
 from ..data.preprocessing import Preprocessing
+from ..data.splits import Split
 from ..messages import log
 from .checkpoints import Checkpointer, claim, deferred_interrupts
+from .classifier import Classifier
 from .evaluation import extract
 from .formats import CHECKPOINT, CONFIG, WEIGHTS, check_vacant, read_checkpoint
 from .progress import describe, epoch_line
@@ -36,7 +39,22 @@ from .solving import feature_split
 from .storage import as_path
 from .trainer import Trainer
 
-# %% ../../nbs/internals/train/fit.ipynb #58ab232b
+# %% ../../nbs/internals/train/fit.ipynb #ee4c52be
+def _start_from_frozen(model: Classifier, train: Split, settings: Settings, progress: bool) -> None:
+    "Fit the neck to a pretrained backbone's features. Before fine-tuning, train the head on them too."
+    warm = settings.fine_tune and settings.chosen_recipe().fine_tune_from is not None and settings.gate == "cold"
+    count = 256 if settings.fine_tune and not warm else 4096
+    some = train.take(np.unique(np.linspace(0, len(train) - 1, count).astype(int)))
+    if settings.fine_tune:
+        some = replace(some, x=extract(model, some.x, progress))
+    model.neck.calibrate(torch.tensor(some.x[:]))  # type: ignore[operator]
+    if warm:  # the gradients of a random head would wreck the features
+        epochs = math.ceil(300 / math.ceil(len(some) / 64))
+        trainer = Trainer(model, some, replace(settings, fine_tune=False, epochs=epochs, batch_size=64))
+        for _ in range(trainer.total_steps):
+            trainer.advance()
+
+
 def _train(
     run: Run,
     data: Data,
@@ -44,6 +62,7 @@ def _train(
     checkpointer: Checkpointer,
     ranks: Ranks,
     compile: bool,
+    transform: Callable[[Any], Any] | None,
     progress: bool,
     report: Callable[[], None],  # Called after every epoch but the last
 ) -> None:
@@ -54,9 +73,8 @@ def _train(
     if frozen:
         train, val = (replace(split, x=extract(model, split.x, progress)) for split in (train, val))
     if model.config.pretrained and not state:
-        some = train.x[np.unique(np.linspace(0, len(train) - 1, 4096 if frozen else 256).astype(int))]
-        model.neck.calibrate(torch.tensor(some if frozen else extract(model, some, progress)[:]))  # type: ignore[operator]
-    trainer = Trainer(model, train, settings, ranks, compile)
+        _start_from_frozen(model, train, settings, progress)
+    trainer = Trainer(model, train, settings, ranks, compile, transform)
     if state:
         trainer.load_state_dict(state["trainer"])
         run.history = state["history"]
@@ -128,7 +146,7 @@ def _resumes(folder: Path | None, data: Any, resume: bool) -> bool:
         raise FileExistsError(f"{folder} is part of the data: write the run to a new folder")
     return False
 
-# %% ../../nbs/internals/train/fit.ipynb #ad474780
+# %% ../../nbs/internals/train/fit.ipynb #ee61ca88
 def fit(
     data: Any = None,  # A folder, spreadsheet, `.npz`, data set's name, `(x, y)` or `Dataset`. Default: our sample
     out: str | Path | None = None,  # The run folder; without one, nothing is written
@@ -139,10 +157,11 @@ def fit(
     size: str | None = None,  # Train from scratch at this size: `small` (default), `medium`, or the published `base`
     recipe: str | Recipe | None = None,  # `tuned` (default), `published`, or a `Recipe`
     gate: str | None = None,  # The gate of the GeoLIP head's relays: `cold` (default) or `tether`
-    epochs: int | None = None,  # Default: 5 to 60, enough for about 120,000 examples
-    batch_size: int | None = None,  # Over all devices. Default: the recipe's, 128, or 64 below 8,192 samples
+    epochs: int | None = None,  # Default: 5 to 60, enough for about 120,000 examples; 3 to 15 to fine-tune
+    batch_size: int | None = None,  # Over all devices. Default: 128, 64 below 8,192 samples, 32 to fine-tune
     lr: float | None = None,  # Peak learning rate. Default: the recipe's, 0.003 for `tuned`
     flip: bool | None = None,  # Mirror images at random, which turns a b into a d. Default: only in the CIFAR sets
+    transform: Callable[[Any], Any] | None = None,  # A torchvision transform, in place of our augmentation
     image_size: int
     | tuple[int, int]
     | None = None,  # A side, or height and width. Default: the backbone's or the data's
@@ -184,7 +203,7 @@ def fit(
         stack.enter_context(torch.random.fork_rng([ranks.device] * accelerated, device_type=ranks.device.type))
         state = None
         if folder and resuming:
-            run, loaded = resumed_run(folder, data, backbone, given, where, preprocessing)
+            run, loaded = resumed_run(folder, data, backbone, given, where, preprocessing, transform)
             if (folder / CHECKPOINT).exists():
                 state = read_checkpoint(folder)
             elif (folder / WEIGHTS).exists():
@@ -193,7 +212,7 @@ def fit(
                     raise FileNotFoundError(f"cannot resume: {folder} is unfinished, but its {CHECKPOINT} is missing")
                 return run
         else:
-            run, loaded = new_run(data, backbone, given, where, preprocessing)
+            run, loaded = new_run(data, backbone, given, where, preprocessing, transform)
         ranks.collect(None)  # every rank has looked at the folder before the first writes to it
         if folder and first:
             stack.enter_context(claim(folder))
@@ -215,7 +234,7 @@ def fit(
         if trains:
             if state is None and hasattr(on_epoch, "on_start"):
                 on_epoch.on_start(run)  # type: ignore[union-attr]
-            _train(run, loaded, state, checkpointer, ranks, compile, progress, report)
+            _train(run, loaded, state, checkpointer, ranks, compile, transform, progress, report)
         elif compile:
             log.warning("compile not used: the anchor head is solved directly, with no training")
         if model.config.head == "anchors":

@@ -71,9 +71,10 @@ def reading(path: Path, optional: bool = False) -> Iterator[None]:
         if path.exists():
             log.warning("%s is damaged, and is left out: %s", path, cause)
 
-# %% ../../nbs/internals/train/formats.ipynb #6e8fe544
+# %% ../../nbs/internals/train/formats.ipynb #4cac2852
 _RECIPE_BEFORE_3 = {
     "quick_encoder": False, "muon_lr": None, "linear_lr": 1.0, "shortcut_lr": None, "cpu_bf16": False,
+    "fine_tune_from": None, "photo_augment": False,
     "base": "published",  # for the keys that `loss` and `core` leave out
 }  # fmt: skip
 

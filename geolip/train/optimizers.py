@@ -63,7 +63,22 @@ class Muon(torch.optim.Optimizer):
                 weight.addcmul_(direction.add_(weight, alpha=group["weight_decay"]), go, value=-group["lr"])
         return loss
 
-# %% ../../nbs/internals/train/optimizers.ipynb #f5140b37
+# %% ../../nbs/internals/train/optimizers.ipynb #d62f3ff1
+def _fine_tuning_groups(backbone: nn.Module, recipe: Recipe, start: float) -> list[dict[str, Any]]:
+    decays = {
+        p: group["weight_decay"] for group in param_groups(backbone, recipe.weight_decay) for p in group["params"]
+    }
+    groups, trainable = [], [p for p in backbone.parameters() if p in decays]
+    for index, parameter in enumerate(trainable, 1):
+        if (depth := (index / len(trainable) - start) / (1 - start)) <= 0:
+            parameter.requires_grad_(False)
+            continue
+        size = max(parameter.detach().square().mean().sqrt().item(), 1e-3) / 0.075  # weights of this size get the rate
+        peak = recipe.lr * recipe.fine_tune_lr * depth * size
+        groups.append({"params": [parameter], "weight_decay": decays[parameter], "peak_lr": peak})
+    return groups
+
+# %% ../../nbs/internals/train/optimizers.ipynb #1122049b
 def make_optimizers(model: Classifier, recipe: Recipe, frozen: bool, bf16: bool) -> dict[str, torch.optim.Optimizer]:
     "`adam`, and `muon` if it has anything to train. Each group holds its `peak_lr`."
     head, pretrained = model.head, model.config.pretrained
@@ -78,6 +93,10 @@ def make_optimizers(model: Classifier, recipe: Recipe, frozen: bool, bf16: bool)
         parts.append((head, recipe.linear_lr if direct else 1.0))
     filters = [p for p in model.backbone.parameters() if p.ndim == 4 and recipe.muon_lr and not pretrained]
     groups, claimed = [], set(filters)
+    if pretrained and not frozen and recipe.fine_tune_from is not None:
+        groups = _fine_tuning_groups(model.backbone, recipe, recipe.fine_tune_from)
+        settled = recipe.fine_tune_lr if model.config.gate == "cold" else 1.0  # the head has learned on frozen features
+        parts = [(part, multiplier * settled) for part, multiplier in parts[1:]]
     for part, multiplier in parts:  # a parameter goes with the first part that holds it
         for group in param_groups(part, recipe.weight_decay):
             if free := [p for p in group["params"] if p not in claimed]:

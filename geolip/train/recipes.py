@@ -16,7 +16,7 @@ from ..checks import check_choice, check_count, check_range
 from ..core import InternalConstellationCore
 from ..objective import LOSS_OPTIONS, TUNED_LOSS, three_domain_loss
 
-# %% ../../nbs/internals/train/recipes.ipynb #6663e776
+# %% ../../nbs/internals/train/recipes.ipynb #3ba7b19f
 _PUBLISHED_LOSS = {name: signature(three_domain_loss).parameters[name].default for name in LOSS_OPTIONS}
 _CORE_OPTIONS = [p for p in signature(InternalConstellationCore).parameters if p not in ("num_classes", "dim", "gate")]
 _COMMON = {"fine_tune_lr": 0.1, "weight_decay": 0.05, "warmup": 0.05, "clip": 1.0, "push": "momentum", "push_every": 50}
@@ -25,11 +25,13 @@ _BASES: dict[str, dict[str, Any]] = {
         "views": 1, "batch_size": None, "lr": 3e-3, "head_lr": 0.2, "shift": 0.04, "feature_drop": 0.5,
         "push_buffer": 2048, "loss": _PUBLISHED_LOSS | TUNED_LOSS, "core": {"shortcut": True},
         "quick_encoder": True, "muon_lr": 30.0, "linear_lr": 8.0, "shortcut_lr": 4.0, "cpu_bf16": True,
+        "fine_tune_from": 0.25, "photo_augment": True,
     },
     "published": _COMMON | {
         "views": 2, "batch_size": 64, "lr": 3e-4, "head_lr": 1.0, "shift": 0.125, "feature_drop": 0.1,
         "push_buffer": 8192, "loss": _PUBLISHED_LOSS, "core": {"shortcut": False},
         "quick_encoder": False, "muon_lr": None, "linear_lr": 1.0, "shortcut_lr": None, "cpu_bf16": False,
+        "fine_tune_from": None, "photo_augment": False,
     },
 }  # fmt: skip
 _BASE: Any = ...
@@ -58,7 +60,9 @@ class Recipe:
     muon_lr: float | None = _BASE  # Muon's multiplier for convolutions trained from scratch. Tuned: 30; `None`: AdamW
     linear_lr: float = _BASE  # A linear head's multiplier, on a backbone trained from scratch. Tuned: 8; published: 1
     shortcut_lr: float | None = _BASE  # The same for the GeoLIP head's shortcut. Tuned: 4; `None`: `head_lr`
-    cpu_bf16: bool = _BASE  # Train from scratch in bfloat16 on a CPU that has the instructions. Tuned only
+    cpu_bf16: bool = _BASE  # Train our own and named backbones in bfloat16 on a CPU that has it. Tuned only
+    fine_tune_from: float | None = _BASE  # Share of a pretrained backbone kept frozen. Tuned: 0.25; `None`: plain AdamW
+    photo_augment: bool = _BASE  # Fine-tune on random crops, turns and light, if images are over 64 pixels. Tuned only
     base: str = "tuned"  # `tuned` or `published`
 
     def __post_init__(self) -> None:
@@ -73,10 +77,11 @@ class Recipe:
         for name in ("lr", "head_lr", "fine_tune_lr", "linear_lr", "clip", "muon_lr", "shortcut_lr"):
             if getattr(self, name) is not None or name not in ("muon_lr", "shortcut_lr"):
                 check_range(name, getattr(self, name), 0, ends="()")
-        for name in ("quick_encoder", "cpu_bf16"):
+        for name in ("quick_encoder", "cpu_bf16", "photo_augment"):
             check_choice(name, getattr(self, name), (True, False))
         for name in ("warmup", "shift", "feature_drop"):
             check_range(name, getattr(self, name), 0, 1, "[)")
+        check_range("fine_tune_from", self.fine_tune_from or 0, 0, 1, "[)")
         check_range("weight_decay", self.weight_decay, 0)
         for name in self.loss:
             check_choice("a loss option", name, LOSS_OPTIONS)
@@ -99,7 +104,7 @@ class Recipe:
 
 RECIPES = {name: Recipe(base=name) for name in _BASES}
 
-# %% ../../nbs/internals/train/recipes.ipynb #dbcbfe8d
+# %% ../../nbs/internals/train/recipes.ipynb #fe0b3e8e
 SIZES: dict[str, dict[str, Any]] = {
     "small": {"channels": (16, 32, 64, 96), "quick": (24, 48, 128), "dim": 64, "n_anchors": 64, "d_comp": 16},
     "medium": {"channels": (32, 64, 128, 192), "quick": (48, 96, 256), "dim": 256, "n_anchors": 128, "d_comp": 16},
@@ -164,6 +169,7 @@ class Settings:
         return replace(recipe, batch_size=self.batch_size or recipe.batch_for(n_rows), lr=self.lr or recipe.lr)
 
 
-def default_epochs(n_rows: int) -> int:
-    "Enough epochs to show the model about 120,000 examples, but between 5 and 60."
-    return min(max(round(120_000 / n_rows), 5), 60)
+def default_epochs(n_rows: int, fine_tune: bool = False) -> int:
+    "Enough epochs to show the model about 120,000 examples, but 5 to 60. For fine-tuning, 8,000, but 3 to 15."
+    examples, least, most = (8_000, 3, 15) if fine_tune else (120_000, 5, 60)
+    return min(max(round(examples / n_rows), least), most)

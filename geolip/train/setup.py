@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['new_run', 'resumed_run']
 
-# %% ../../nbs/internals/train/setup.ipynb #7fa882cc
+# %% ../../nbs/internals/train/setup.ipynb #b4380498
 import json
 import os
 from collections.abc import Mapping
@@ -16,12 +16,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..data.augment import transformed
 from ..data.loading import Data, load_data
 from ..data.preprocessing import Normalize, Preprocessing
 from ..data.record import SampleRecord
 from ..data.sources import NAMED_DATA, holds_photos
 from ..messages import log
 from ..module_tools import pool
+from ..solve import MAX_CLASSES
 from .backbones import DEFAULT_BACKBONE, hub_config, input_size, make_backbone
 from .classifier import Classifier, make_config
 from .formats import WEIGHTS, read_config
@@ -29,7 +31,7 @@ from .recipes import RECIPES, Recipe, Settings, default_epochs
 from .runs import Run, read_run, recorded_source
 from .solving import class_weights
 
-# %% ../../nbs/internals/train/setup.ipynb #d8b03226
+# %% ../../nbs/internals/train/setup.ipynb #e0868fa1
 def _as_json(value: Any) -> Any:
     return json.loads(json.dumps(value, default=lambda x: asdict(x) if isinstance(x, Recipe) else x.item()))
 
@@ -58,9 +60,17 @@ def _width(backbone: nn.Module, data: Data) -> int:
         raise ValueError(f"the backbone fails on inputs of shape {tuple(inputs.shape)}: {error}") from error
 
 
+def _untrained(backbone: nn.Module) -> bool:
+    "Whether its BatchNorm layers show that `backbone` has never seen data."
+    variances = [buffer for name, buffer in backbone.named_buffers() if name.endswith("running_var")]
+    return bool(variances) and all((variance == 1).all() for variance in variances)
+
+
 def _note_unused(settings: Settings, given: Mapping[str, Any], solved: bool) -> None:
     if solved:
-        names = [name for name in ("epochs", "batch_size", "lr", "flip", "size", "recipe") if given.get(name)]
+        names = [
+            name for name in ("epochs", "batch_size", "lr", "flip", "transform", "size", "recipe") if given.get(name)
+        ]
         reason = "the anchor head is solved directly, with no training"
     else:
         recipe = settings.chosen_recipe()
@@ -78,6 +88,7 @@ def new_run(
     given: Mapping[str, Any] = {},  # Fields of `Settings`
     where: Mapping[str, Any] = {},  # `data_root`, `file_column` and `label_column`
     preprocessing: Preprocessing | None = None,
+    transform: Any = None,
 ) -> tuple[Run, Data]:
     "Load the data, build the model, and fill in the settings that were left open."
     settings = Settings(**given)
@@ -105,15 +116,26 @@ def new_run(
     solved, augmented = settings.head == "anchors" and not trained, images and trained
     if not (solved or len(data.val)):
         raise ValueError("holdout can be 0 only for the anchors head on embeddings or a frozen backbone")
-    if settings.flip and not (augmented or solved):
+    if (settings.flip or transform is not None) and not (augmented or solved):
+        nothing = "flip has nothing to mirror" if settings.flip else "transform has nothing to change"
         way_out = ": add --fine-tune, or train from scratch with --backbone none" * images
-        raise ValueError(f"flip has nothing to mirror, since frozen features are computed once{way_out}")
+        raise ValueError(f"{nothing}, since frozen features are computed once{way_out}")
+    if transform is not None and augmented:
+        transformed(data.train.x[:2], transform, to)
+    if settings.head == "anchors" and len(data.classes) > MAX_CLASSES:
+        raise ValueError(
+            f"the anchors head takes {MAX_CLASSES:,} classes, not {len(data.classes):,}: use --head linear"
+        )
     class_weights(settings, data.classes)
-    _note_unused(settings, given, solved)
+    _note_unused(settings, {**given, "transform": transform is not None}, solved)
     described, recipe = _describe(source, where, data), settings.chosen_recipe(len(data.train))
+    if module is not None and settings.fine_tune and _untrained(module):  # there is nothing to be careful with
+        recipe = replace(recipe, fine_tune_from=None)
+    if gentle := settings.fine_tune and recipe.fine_tune_from is not None:
+        recipe = replace(recipe, batch_size=settings.batch_size or getattr(settings.recipe, "batch_size", None) or 32)
     if not solved:
         flip = described["source"] in ("cifar10", "cifar100") and augmented if settings.flip is None else settings.flip
-        epochs = settings.epochs or default_epochs(len(data.train))
+        epochs = settings.epochs or default_epochs(len(data.train), gentle)
         settings = replace(settings, epochs=epochs, flip=flip, batch_size=recipe.batch_size, lr=recipe.lr)
     if solved and module is None and preprocessing is None:  # the solver decides whether to scale by column
         to = replace(to, std=(max(to.std),))
@@ -123,6 +145,7 @@ def new_run(
     config = make_config(settings, len(data.classes), kind, width, min(to.shape[:2]))
     config = replace(config, fast_features=config.timm_name is not None, hub=hub_config(config.timm_name))
     training = _as_json({"settings": _stored(asdict(settings)), "recipe": asdict(recipe), "data": described})
+    training |= {"transform": True} if transform is not None and augmented else {}
     model = Classifier(config, to, module)
     return Run(model, data.classes, training, record=data.record, labels=data.label_values), data
 
@@ -133,7 +156,7 @@ def _stored(options: Mapping[str, Any]) -> dict[str, Any]:
         options = {**options, "class_weight": {str(label): weight for label, weight in weights.items()}}
     return _as_json(options)
 
-# %% ../../nbs/internals/train/setup.ipynb #6ddd373c
+# %% ../../nbs/internals/train/setup.ipynb #ca44d54d
 def _check_same(run: Run, given: Mapping[str, Any], backbone: Any, preprocessing: Preprocessing | None) -> None:
     config = run.model.config
     Settings(**{"head": config.head, **given})
@@ -156,6 +179,7 @@ def resumed_run(
     given: Mapping[str, Any] = {},
     where: Mapping[str, Any] = {},
     preprocessing: Preprocessing | None = None,
+    transform: Any = None,
 ) -> tuple[Run, Data]:
     "The run that `folder` records, having checked that the arguments agree with it."
     training = read_config(folder)["training"]
@@ -164,6 +188,9 @@ def resumed_run(
     torch.default_generator.manual_seed(int(training["settings"]["seed"]) % 2**64)
     run = read_run(folder, backbone if isinstance(backbone, nn.Module) else None, not (folder / WEIGHTS).exists())
     _check_same(run, given, backbone, preprocessing)
+    if run.trained_backbone and (transform is not None) != (had := "transform" in training):
+        need = "needs its transform, which a run cannot store: pass transform=" if had else "began without a transform"
+        raise ValueError(f"cannot resume: this run {need}")
     if source is None:
         source, where = recorded_source(training, **where)
     record = run.record if run.record is not None or run.model.config.calibrated else SampleRecord()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RunningMeans', 'Trainer']
 
-# %% ../../nbs/internals/train/trainer.ipynb #a547cc38
+# %% ../../nbs/internals/train/trainer.ipynb #d0049655
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.optim.swa_utils import update_bn
 
 from ..controller import GateController
-from ..data.augment import augment
+from ..data.augment import augment, augment_photos, transformed
 from ..data.splits import Split
 from ..data.store import lazy_rows
 from ..encoder import BackboneAndHead
@@ -28,7 +28,7 @@ from .optimizers import make_optimizers
 from .ranks import Ranks
 from .recipes import Settings
 
-# %% ../../nbs/internals/train/trainer.ipynb #6747dd29
+# %% ../../nbs/internals/train/trainer.ipynb #1ae6251f
 class RunningMeans:
     "The means of the steps' metrics. They wait on the device until somebody reads them."
 
@@ -63,16 +63,23 @@ class RunningMeans:
 class _TrainedParts(BackboneAndHead):
     "What of a classifier is trained, as the one module that DDP and `torch.compile` need."
 
-    def __init__(self, model: Classifier, frozen: bool, bf16: bool) -> None:
+    def __init__(self, model: Classifier, frozen: bool, bf16: bool, fixed_statistics: bool) -> None:
         super().__init__(nn.Identity() if frozen else model.backbone)
-        self.neck, self.head, self.bf16 = model.neck, model.head, bf16
+        self.neck, self.head, self.bf16, self.fixed_statistics = model.neck, model.head, bf16, fixed_statistics
+
+    def train(self, mode: bool = True) -> "_TrainedParts":
+        super().train(mode)
+        for layer in self.backbone.modules():
+            if self.fixed_statistics and hasattr(layer, "running_var"):
+                layer.training = False
+        return self
 
     def forward(self, inputs: Tensor) -> dict[str, Tensor]:
         with torch.autocast(inputs.device.type, torch.bfloat16, enabled=self.bf16):
             features = self.features(inputs)
         return self.head(self.neck(features.float()))
 
-# %% ../../nbs/internals/train/trainer.ipynb #24776cee
+# %% ../../nbs/internals/train/trainer.ipynb #0eab82a1
 class Trainer:
     "Trains a classifier one step at a time. It knows nothing of files."
 
@@ -83,17 +90,20 @@ class Trainer:
         settings: Settings,
         ranks: Ranks | None = None,
         compile: bool = False,
+        transform: Callable[[Any], Any] | None = None,  # In place of the recipe's augmentation
     ) -> None:
         self.model, self.train, self.settings, self.compiled = model, train, settings, compile
         self.ranks, self.recipe = ranks or Ranks(model.device), settings.chosen_recipe(len(train))
         device, config, recipe = self.ranks.device, model.config, self.recipe
-        self.frozen = config.pretrained and not settings.fine_tune
+        self.frozen, self.transform = config.pretrained and not settings.fine_tune, transform
         self.steps_per_epoch = math.ceil(len(train) / recipe.batch_for(len(train)))
         self.step, self.total_steps = 0, (settings.epochs or 1) * self.steps_per_epoch
         self._order: tuple[int, list[np.ndarray]] = (-1, [])
 
-        bf16 = (device.type != "cpu" or (recipe.cpu_bf16 and not config.pretrained)) and has_bf16(device)
-        self.parts = _TrainedParts(model.place(device), self.frozen, bf16).train()
+        known = config.fast_features or not config.pretrained  # a user's module may not work in bfloat16
+        bf16 = (device.type != "cpu" or (recipe.cpu_bf16 and known)) and has_bf16(device)
+        fixed_statistics = config.pretrained and recipe.fine_tune_from is not None
+        self.parts = _TrainedParts(model.place(device), self.frozen, bf16, fixed_statistics).train()
         self.optimizers, self.means = make_optimizers(model, recipe, self.frozen, bf16), RunningMeans()
         self.parameters = [p for group in self.groups for p in group["params"]]
         # Buffers that a forward pass could write to, such as BatchNorm's statistics. An expanded one cannot be written.
@@ -139,15 +149,23 @@ class Trainer:
         batches = self._order[1]
         batch = np.resize(batches[index], len(batches[0 if self.compiled else index]))
         rows = np.resize(batch, (ranks.size, max(math.ceil(len(batch) / ranks.size), 2)))[ranks.rank]
-        x, labels = torch.as_tensor(self.train.x[rows]), torch.as_tensor(self.train.y[rows])
-        inputs = x.to(ranks.device, non_blocking=True) if self.frozen else self.model.inputs(x)
-        inputs = torch.cat([inputs] * self.recipe.views)
-        if inputs.ndim == 4:
-            self._reseed(1 + ranks.rank)
-            inputs = augment(
-                inputs, shift=int(self.recipe.shift * min(inputs.shape[2:])), flip=bool(self.settings.flip)
-            )
-        return inputs, labels.to(ranks.device, non_blocking=True)
+        x, labels = self.train.x[rows], torch.as_tensor(self.train.y[rows]).to(ranks.device, non_blocking=True)
+        self._reseed(1 + ranks.rank)
+        return self._views(x), labels
+
+    def _views(self, x: np.ndarray) -> Tensor:
+        "The backbone's inputs for each view of the samples `x`, one view after the other."
+        model, recipe, flip = self.model, self.recipe, bool(self.settings.flip)
+        if self.transform is not None:
+            x = transformed(np.concatenate([x] * recipe.views), self.transform, model.preprocessing)
+            return augment(model.inputs(torch.as_tensor(x)), shift=0, flip=flip)
+        batch = torch.as_tensor(x)
+        inputs = batch.to(self.ranks.device, non_blocking=True) if self.frozen else model.inputs(batch)
+        if (inputs := torch.cat([inputs] * recipe.views)).ndim != 4:
+            return inputs
+        if model.config.pretrained and recipe.photo_augment and min(inputs.shape[2:]) > 64:
+            return augment_photos(inputs, flip=flip)
+        return augment(inputs, shift=int(recipe.shift * min(inputs.shape[2:])), flip=flip)
 
     def advance(self) -> None:
         "Take the next step."
@@ -201,7 +219,8 @@ class Trainer:
         some = [
             rows for rows in self._order[1][: math.ceil(1024 / self.recipe.batch_for(len(self.train)))] if len(rows) > 1
         ]
-        update_bn((self.model.inputs(torch.as_tensor(self.train.x[rows])) for rows in some), self.parts.backbone)
+        if not self.parts.fixed_statistics:
+            update_bn((self.model.inputs(torch.as_tensor(self.train.x[rows])) for rows in some), self.parts.backbone)
         self.ranks.broadcast(self.parts.buffers())
         if (calibration := self.model.calibration) is not None:
             calibration.reset_parameters()
@@ -221,8 +240,9 @@ class Trainer:
         return {"model": self.model, "means": self.means, "pushing": self.pushing, **gates}
 
     def state_dict(self) -> dict[str, Any]:
-        "Everything that affects a later step, as tensors and plain values. The optimisers' settings are the recipe's."
-        state = {"step": self.step} | {name: part.state_dict() for name, part in self._stateful().items()}
+        "Everything that affects a later step, as tensors and plain values."
+        state = {"step": self.step, "peak_lrs": [group["peak_lr"] for group in self.groups]}
+        state |= {name: part.state_dict() for name, part in self._stateful().items()}
         for name, optimizer in self.optimizers.items():
             state[name] = {str(index): entry for index, entry in optimizer.state_dict()["state"].items()}
         return state
@@ -230,6 +250,8 @@ class Trainer:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         "Take up where `state` left off."
         self.step = state["step"]
+        for group, peak in zip(self.groups, state.get("peak_lrs", ()), strict=False):  # they follow the first weights
+            group["peak_lr"] = peak
         for name, part in self._stateful().items():
             part.load_state_dict(state[name])
         for name, optimizer in self.optimizers.items():
