@@ -58,7 +58,7 @@ class ToSphere(Layer):
             damping = self.damping.to(x.dtype)
             return normalize(F.pad(x - x @ damping.T @ damping, (0, 1), value=1.0))
 
-# %% ../nbs/tutorial/16_anchor_head.ipynb #cf652879
+# %% ../nbs/tutorial/16_anchor_head.ipynb #e757a5bc
 def soft_log(scores: Tensor) -> Tensor:
     "Scores on the scale of logits. The constants make the fitted temperature about 1."
     return 3 * torch.asinh(15 * scores)
@@ -91,10 +91,11 @@ class AnchorHead(Layer):
             k = torch.exp(-self.beta * tri)
             scores = k @ self.weight.to(k.dtype)  # (N, C)
         uncalibrated = soft_log(scores)
+        in_range = embedding[..., -1] / self.constellation.anchors[:, -1].amin().clamp_min(1e-12)
         return {
             "logits": self.calibration(uncalibrated),
             "scores": uncalibrated,
-            "familiarity": scores.amax(-1).clamp(0, 1) * k.amax(-1),
+            "familiarity": scores.amax(-1).clamp(0, 1) * k.amax(-1) * in_range.clamp_max(1),
             "embedding": embedding,
             "cos": 1 - tri,
             "nearest": nearest,

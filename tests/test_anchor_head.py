@@ -101,6 +101,12 @@ def test_few_false_alarms_and_strangers_are_caught():
     assert unfamiliar(head, 100 * new[labels < 2]) > 0.9
 
 
+def test_rows_far_beyond_the_data_are_unfamiliar_in_every_direction():
+    x, directions = torch.randn(500, 2), F.normalize(torch.randn(200, 2))
+    head = solve_head(x, (x[:, 0] > 0).long(), 2)
+    assert unfamiliar(head, 20 * directions) == unfamiliar(head, 1e30 * directions) == 1
+
+
 @pytest.mark.parametrize("n", [3, 10, 19, 100])
 def test_the_threshold_gives_five_percent_on_average_however_few_the_rows(n):
     calibration, alarms = Calibration(), []
