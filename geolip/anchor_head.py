@@ -58,7 +58,7 @@ class ToSphere(Layer):
             damping = self.damping.to(x.dtype)
             return normalize(F.pad(x - x @ damping.T @ damping, (0, 1), value=1.0))
 
-# %% ../nbs/tutorial/16_anchor_head.ipynb #e757a5bc
+# %% ../nbs/tutorial/16_anchor_head.ipynb #972a2fc9
 def soft_log(scores: Tensor) -> Tensor:
     "Scores on the scale of logits. The constants make the fitted temperature about 1."
     return 3 * torch.asinh(15 * scores)
@@ -67,7 +67,7 @@ def soft_log(scores: Tensor) -> Tensor:
 class AnchorHead(Layer):
     "Class scores from the angles to anchors. It starts blank: `solve_head` gives a solved one."
 
-    keep_fp32 = ("beta", "weight")
+    keep_fp32 = ("beta", "reach", "weight")
 
     def __init__(self, num_classes: int, dim: int, n_anchors: int) -> None:
         super().__init__()
@@ -75,7 +75,7 @@ class AnchorHead(Layer):
         self.to_sphere = ToSphere(dim)
         self.constellation = Constellation(n_anchors, dim + 1, 0.0, None).requires_grad_(False)
         self.calibration = Calibration(prior_rows=30)
-        self.beta = nn.Buffer(torch.zeros(()))
+        self.beta, self.reach = nn.Buffer(torch.zeros(())), nn.Buffer(torch.zeros(()))
         self.weight = nn.Buffer(torch.zeros(n_anchors, num_classes))
         self.anchor_class = nn.Buffer(torch.zeros(n_anchors, dtype=torch.int64))
         self.anchor_row = nn.Buffer(torch.zeros(n_anchors, dtype=torch.int64))
@@ -88,14 +88,14 @@ class AnchorHead(Layer):
         embedding = self.to_sphere(features)  # (N, D + 1)
         tri, nearest = self.constellation(embedding, detach_anchors=True)  # (N, A), (N,)
         with no_autocast(tri):
-            k = torch.exp(-self.beta * tri)
-            scores = k @ self.weight.to(k.dtype)  # (N, C)
-        uncalibrated = soft_log(scores)
+            scores = torch.exp(-self.beta * tri) @ self.weight.to(tri.dtype)  # (N, C)
+        close = self.reach / (self.reach + tri.amin(-1).clamp_min(0))
         in_range = embedding[..., -1] / self.constellation.anchors[:, -1].amin().clamp_min(1e-12)
+        uncalibrated = soft_log(scores)
         return {
             "logits": self.calibration(uncalibrated),
             "scores": uncalibrated,
-            "familiarity": scores.amax(-1).clamp(0, 1) * k.amax(-1) * in_range.clamp_max(1),
+            "familiarity": scores.amax(-1).clamp(0, 1) * close * in_range.clamp_max(1),
             "embedding": embedding,
             "cos": 1 - tri,
             "nearest": nearest,

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .layer import Layer
 
-# %% ../nbs/internals/head/calibration.ipynb #75659141
+# %% ../nbs/internals/head/calibration.ipynb #b38bb5bb
 FALSE_ALARMS = 0.05
 
 
@@ -60,4 +60,4 @@ class Calibration(Layer):
             if (n + 1) * FALSE_ALARMS < 1:
                 bound = known.mean() + stdtrit(n - 1, FALSE_ALARMS) * known.std(ddof=1) * (1 + 1 / n) ** 0.5
                 threshold = min(threshold, bound)
-            self.threshold.fill_(threshold - 1e-4 * abs(threshold))  # rounding must not make a tie unfamiliar
+            self.threshold.fill_(threshold - 1e-3 * abs(threshold))  # rounding must not make a tie unfamiliar

@@ -184,13 +184,19 @@ def _choose(rows: _Rows, class_weight: Tensor) -> tuple[bool, float, float]:
     best = _best([s[judged] for s in scores.values()], labels[judged], weights[judged]) if judged.any() else 0
     return list(scores)[best]
 
-# %% ../nbs/internals/head/solve.ipynb #c96007b4
+# %% ../nbs/internals/head/solve.ipynb #4d15759c
 def _products(a: Tensor, b: Tensor) -> Tensor:
     "`a @ b.T`."
     if not a.is_cpu:
         return a @ b.T
     # Dilation changes nothing in a 1x1 kernel, but without it a single thread does not use oneDNN.
     return F.conv2d(a[None, None].permute(0, 3, 1, 2), b[:, :, None, None], dilation=2)[0, :, 0].T
+
+
+def _gap(anchors: Tensor) -> float:
+    "The mean distance from an anchor to the nearest one that is not a copy of it."
+    tri = 1 - _products(anchors[:: len(anchors) // 1024 + 1], anchors)
+    return max(float(tri.masked_fill_(tri < 1e-5, 1).amin(1).mean()), 1e-3)
 
 
 class _Solver:
@@ -213,6 +219,7 @@ class _Solver:
         head.anchor_row.copy_(torch.from_numpy(chosen))
         head.anchor_class.copy_(torch.from_numpy(rows.y[chosen]))
         head.beta.fill_(beta / _spread(sphere(sample.read())))
+        head.reach.fill_(_gap(head.constellation.anchors))
         head.to(device)
         self.class_weight = class_weight
         self.gram = torch.zeros(len(chosen), len(chosen), dtype=torch.float64)  # K'K

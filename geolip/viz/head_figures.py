@@ -5,30 +5,32 @@
 # %% auto #0
 __all__ = ['explore_anchor_head']
 
-# %% ../../nbs/internals/viz/head_figures.ipynb #323bbc83
+# %% ../../nbs/internals/viz/head_figures.ipynb #0131b890
 import plotly.graph_objects as go
 import torch
 import torch.nn.functional as F
+from plotly.colors import hex_to_rgb
 from torch import Tensor
 
 from ..anchor_head import place_anchors
-from .globe import anchor_dots, ball, class_dots, from_degrees, globe_figure, sandbox, xyz
+from .globe import anchor_dots, class_dots, from_degrees, globe_figure, sandbox, xyz
 from .interactive import Control, Explorer, line
 from .style import PALETTE
 
-# %% ../../nbs/internals/viz/head_figures.ipynb #703d4cd8
+# %% ../../nbs/internals/viz/head_figures.ipynb #f3ccd82f
 def _arms(n_rows: int) -> tuple[Tensor, Tensor]:
     labels, latitude = torch.arange(n_rows) % 3, 110 * torch.rand(n_rows) - 45
     longitude = 45 * (labels - 1) + 15 + 25 * (latitude / 18).sin() + 8 * torch.randn(n_rows)
     return from_degrees(longitude, latitude), labels
 
 
-def _paint(points: Tensor, scores: Tensor) -> go.Surface:
-    "The globe in the colour of each place's answer, and paler as the score falls."
-    top, answers = scores.max(-1)
-    shades = [[c / 3 + at, colour] for c in range(3) for at, colour in [(0, "#FFFFFF"), (1 / 3, PALETTE[c])]]
-    colours = {"surfacecolor": (answers + 0.02 + 0.55 * top.clamp(0, 1)).numpy(), "cmin": 0, "cmax": 3}
-    return ball().update(**xyz(0.985 * points), **colours, colorscale=shades, opacity=1)
+def _paint(places: Tensor, scores: Tensor) -> go.Mesh3d:
+    "The globe in the colours of the classes, each as strong as its score."
+    ink = 255 - torch.tensor([hex_to_rgb(colour) for colour in PALETTE[:3]]).float()
+    rgb = (235 - 0.6 * scores.clamp(0, 1).square() @ ink).clamp_min(0).int()
+    colours = [f"#{r:02x}{g:02x}{b:02x}" for r, g, b in rgb.tolist()]
+    flat = {"ambient": 1, "diffuse": 0, "specular": 0, "fresnel": 0}
+    return go.Mesh3d(**xyz(0.985 * places), alphahull=0, vertexcolor=colours, lighting=flat, hoverinfo="skip")
 
 
 def explore_anchor_head() -> Explorer:
@@ -37,7 +39,8 @@ def explore_anchor_head() -> Explorer:
         (x, y), (new_x, new_y) = _arms(150), _arms(1500)
         y[-15:] = (y[-15:] + 1) % 3
     longitudes = torch.linspace(-180, 180, 73)
-    grid, equator = from_degrees(longitudes, torch.linspace(-90, 90, 37)[:, None]), from_degrees(longitudes, 0)
+    equator = from_degrees(longitudes, 0)
+    grid = from_degrees(137.508 * torch.arange(2000), torch.linspace(-1, 1, 2000).asin().rad2deg())  # evenly spread
 
     @sandbox()
     def draw(anchors: int, beta: int, lam: float) -> go.Figure:
@@ -58,5 +61,5 @@ def explore_anchor_head() -> Explorer:
         "beta": Control("beta", [1, 2, 5, 10, 20, 50, 100, 300], 10, static=[1, 10, 100]),
         "lam": Control("lam", [0.001, 0.01, 0.1, 1.0, 10.0], 0.1, static=[0.001, 0.1, 10.0]),
     }
-    caption = "Colour is the answer, and it fades with the score. Turn the globe to see the side that has no rows."
+    caption = "Each class's colour is as strong as its score. Turn the globe to see the side that has no rows."
     return Explorer(draw, controls, caption=caption)
