@@ -3,7 +3,6 @@
 python scripts/run_at_floors.py VENV
 """
 
-import os
 import subprocess
 import sys
 import venv
@@ -37,9 +36,9 @@ def main() -> None:
     wanted = [name for key in ("requirements", "extra_onnx") for name in settings["DEFAULT"][key].split()]
     venv.create(home := Path(sys.argv[1]).resolve(), with_pip=True)
     python, pins = home / "bin" / "python", [name.replace(">=", "==") for name in wanted]
-    subprocess.run([python, "-m", "pip", "install", "-q", "--no-compile", *pins], check=True)
+    subprocess.run([python, "-m", "pip", "install", "-q", "--no-compile", "-e", ROOT, *pins], check=True)
     with TemporaryDirectory() as folder:
-        subprocess.run([python, "-c", JOB, PHOTOS], cwd=folder, env=os.environ | {"PYTHONPATH": str(ROOT)}, check=True)
+        subprocess.run([python, "-c", JOB, PHOTOS], cwd=folder, check=True)
     print("The job ran with", *pins)
 
 
