@@ -19,7 +19,7 @@ Measures:
     3. Curves of validation loss, copying and the gate's opening. A gate has shut if it is ever under 0.1 after having
        been above.
 
-It takes about 25 minutes on one core, and writes benchmarks/results/gates_copying.json.
+It takes about 35 minutes on one core, and writes benchmarks/results/gates_copying.json.
 """
 
 import argparse
@@ -41,7 +41,7 @@ from geolip.controller import GateController
 from geolip.tethergate import TetherGate
 
 ARMS = ("no branch", "no gate", "fixed half", "ReZero", "free sigmoid", "TetherGate")
-RATES = (3e-3, 1e-2)
+RATES = (3e-3, 1e-2, 3e-2)
 STEPS, WARMUP, EVERY, BATCH = 7000, 100, 200, 3
 VOCABULARY, LENGTH, WINDOW, DIM, HEADS = 128, 256, 8, 48, 4
 WORD = 12  # letters in the random word that tests copying
