@@ -289,7 +289,7 @@ class GateCallback(TrainerCallback, ExportableState):
         history = base64.b64encode(safetensors.torch.save({"history": saved.pop("history")})).decode()
         return {"args": self.options, "controller": saved, "history": history}
 
-# %% ../nbs/internals/gates/adapters.ipynb #6b2e69d7
+# %% ../nbs/internals/gates/adapters.ipynb #e07e8ce8
 _SPARE_COPIES = {"original_module", "modules_to_save", "token_adapter"}
 
 
@@ -336,9 +336,9 @@ def save_plain_lora(
         if file.is_file() and _GATED_TYPE in file.read_text(encoding="utf-8"):
             raise ValueError(f"{file.parent} holds a gated adapter, whose gates would be lost: choose another folder")
     gated = [(layer, name) for layer in _gated_layers(model) for name in names if name in layer.lora_gate_bias]
-    openings = {layer.lora_B[name].weight: layer.lora_gate_bias[name].constant_opening() for layer, name in gated}
-    state = {key: t for key, t in model.state_dict(keep_vars=True).items() if ".lora_gate_bias." not in key}
-    state = {key: (t * openings[t] if t in openings else t).detach() for key, t in state.items()}
+    opening = {id(layer.lora_B[name].weight): layer.lora_gate_bias[name].constant_opening() for layer, name in gated}
+    state = {key: t for key, t in model.state_dict().items() if ".lora_gate_bias." not in key}
+    state |= {key: t.data * opening[id(t)] for key, t in model.state_dict(keep_vars=True).items() if id(t) in opening}
     configs = dict(model.peft_config)
     try:
         model.peft_config.update({name: dataclasses.replace(config) for name, config in configs.items()})

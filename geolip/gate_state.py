@@ -113,7 +113,7 @@ class GateState(Layer):
                     stacklevel=1,  # one place, so that a model's many gates warn once
                 )
 
-# %% ../nbs/internals/gates/gate_state.ipynb #a1ced075
+# %% ../nbs/internals/gates/gate_state.ipynb #b3aa0eaa
 def check_step(n_gates: int, floor: Any, k: Any, anchor: str, max_offset: float | None) -> None:
     "A negative `k` would drive a threshold away from its anchor, and a NaN would stay in it for good."
     check_count("the number of gates", n_gates)
@@ -143,7 +143,8 @@ class GateStack:
     "The state and options of several gates, as tensors with one entry per gate. An option that none has is None."
 
     def __init__(self, gates: Sequence[Any]) -> None:
-        self.gates, find = gates, Layer.__getattr__  # `gate.theta` gets there too, after raising and catching an error
+        find: Any = Layer.__getattr__  # `gate.theta` gets there too, but only after raising and catching an error
+        self.gates = gates
         self.tensors = {name: [find(gate, name) for gate in gates] for name in ("theta", "ema_s", "spread", "floor")}
         self.tensors["pending"] = self.option("pending")
         self.theta, self.mean = self._read("theta"), self._read("ema_s")
