@@ -81,6 +81,8 @@ def test_every_mistake_is_text_and_one_of_77_classes_can_be_picked_out(visit, in
     frame.wait_for_function(f"() => {GLOBE}.data.at(-1).name === 'picked'")
     picked = frame.evaluate(f"{GLOBE}.data.at(-1).hovertext")
     assert len(picked) == count
+    facing = "({x, y, z}, eye) => x.reduce((sum, _, i) => sum + x[i] * eye.x + y[i] * eye.y + z[i] * eye.z, 0)"
+    assert frame.evaluate(f"({facing})({GLOBE}.data.at(-1), {GLOBE}.layout.scene.camera.eye)") > 0
     rows = {entry["path"] for entry in intents.labels_to_check if entry["label"] == name}
     assert {text.split(" ")[0] for text in picked} <= rows
     said = frame.text_content("#picked")

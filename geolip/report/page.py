@@ -5,14 +5,15 @@
 # %% auto #0
 __all__ = ['check_destination', 'Report', 'inspect']
 
-# %% ../../nbs/internals/report/page.ipynb #83f4219d
+# %% ../../nbs/internals/report/page.ipynb #f924eef3
 import html
 import json
 import os
 import zipfile
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass, field
 from importlib import metadata, resources
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -93,7 +94,7 @@ class Report:
         frame = 'title="geolip report" sandbox="allow-scripts" style="width: 100%; height: 900px; border: 0"'
         return f'<iframe {frame} srcdoc="{html.escape(self.html())}"></iframe>'
 
-# %% ../../nbs/internals/report/page.ipynb #bce1ac4a
+# %% ../../nbs/internals/report/page.ipynb #e985300f
 def _plain(figure: go.Figure) -> dict[str, Any]:
     "Lists, dictionaries, strings and numbers, with None for NaN."
     parts = {"data": [trace.to_plotly_json() for trace in figure.data], "layout": figure.layout.to_plotly_json()}
@@ -115,9 +116,10 @@ def _finish(report: Report, figures: dict[str, Any], split: Split, entries: list
         report.labels_to_check = sorted(entries, key=lambda entry: entry["label_probability"])
         report.least_familiar = sorted(entries, key=lambda entry: entry["familiarity"])
     doubted = [entry for entry in report.labels_to_check if entry["answer"] != entry["label"]]
-    copies, cards, taken = [same[:6] for same in report.copies[:100]], report.run.get("anchors", []), Counter[Any]()
-    if len(cards) > 128:
-        cards = [card for card in cards if taken.update([card["label"]]) or taken[card["label"]] <= 3][:300]
+    copies, cards = [same[:6] for same in report.copies[:100]], report.run.get("anchors", [])
+    places = defaultdict[Any, Any](count)
+    if len(cards) > 128 or report.run.get("head") == "anchors":
+        cards = [card for card in cards if next(places[card["label"]]) < 3][:300]
     lists = {"doubted": doubted[:300], "unfamiliar": report.least_familiar[:24]}
     large = [entry for some in (*lists.values(), *copies, report.mistakes) for entry in some]
     report._shown = lists | {
