@@ -40,7 +40,10 @@ def photograph(browser: Browser, markup: str) -> str:
         subject = page.locator("figure[data-row] .plot")
     picture = Image.open(io.BytesIO(subject.screenshot())).convert("RGB")
     page.close()
-    picture.quantize(128, Image.Quantize.FASTOCTREE).save(png := io.BytesIO(), "PNG", optimize=True)
+    # An octree keeps rare colours, and a median cut tells common ones apart, such as a pale globe and the page.
+    rare, common = picture.quantize(128, Image.Quantize.FASTOCTREE), picture.quantize(32, Image.Quantize.MEDIANCUT)
+    rare.putpalette((common.getpalette() or [])[: 3 * 32] + (rare.getpalette() or [])[: 3 * 128])
+    picture.quantize(palette=rare, dither=Image.Dither.NONE).save(png := io.BytesIO(), "PNG", optimize=True)
     return base64.b64encode(png.getvalue()).decode()
 
 

@@ -288,21 +288,35 @@ def test_recording_a_run_changes_nothing_and_draws_it_in_one_view(head):
     torch.testing.assert_close(run.model.state_dict(), unwatched.model.state_dict(), rtol=0, atol=0)
 
     explorer, last = explore_training(recorder), unit(run.embed(x))
-    both = np.concatenate([unit(recorder.epochs[1][0]), last])
-    view = np.linalg.svd(both, full_matrices=False)[2][:3].T
-    drawn = np.concatenate([places(move(explorer, epoch=epoch), run.classes[1]) for epoch in (1, 2)])
-    expected = unit(both[1::3] @ view)
+    every = np.concatenate([unit(recorder.epochs[0][0]), unit(recorder.epochs[1][0]), last])
+    view = np.linalg.svd(every, full_matrices=False)[2][:3].T
+    drawn = np.concatenate([places(move(explorer, epoch=epoch), run.classes[1]) for epoch in range(3)])
+    expected = unit(every[1::3] @ view)
     close(drawn @ drawn.T, expected @ expected.T, 1e-3)  # across the epochs too, so the view did not turn
     if head == "geolip":
         anchors = unit(unit(run.model.head.constellation.anchors) @ view)
         close(places(explorer, "anchors") @ drawn.T, anchors @ expected.T, 1e-3)
     neighbour = (last @ last.T - 3 * np.eye(90)).argmax(1)
-    close(trace(explorer, "in all 64 dimensions").y[1], (y[neighbour] == y).mean())
+    close(trace(explorer, "in all 64 dimensions").y[2], (y[neighbour] == y).mean())
 
     run.model.train().head.eval()
     modes = [module.training for module in run.model.modules()]
     recorder(run)
     assert [module.training for module in run.model.modules()] == modes
+
+
+def test_a_recording_starts_before_training_in_view_and_follows_a_head_that_is_solved_last(stripes):
+    x, y = stripes[0], np.arange(60) % 3
+    recorder = SphereRecorder(x, y)
+    run = fit((x, y), epochs=2, batch_size=8, progress=False, device="cpu", on_epoch=recorder)
+    explorer = explore_training(recorder)
+    assert explorer.values == {"epoch": 0} and explorer.figure.layout.annotations[0].text.startswith("Before training")
+    eye = explorer.figure.layout.scene.camera.eye
+    assert (places(explorer, run.classes[0]) @ unit([eye.x, eye.y, eye.z])).min() > 0.5
+    move(explorer, epoch=2)
+    last = unit(run.embed(x))
+    expected = unit(last[::3] @ np.linalg.svd(last, full_matrices=False)[2][:3].T)
+    close(pdist(places(explorer, run.classes[0])), pdist(expected), 1e-3)
 
 
 @pytest.mark.slow

@@ -144,6 +144,6 @@ def test_explorers_redraw_without_errors_and_survive_a_reload(lab, version, scre
             page.mouse.wheel(0, -200)
             scrolled = "([globe, top]) => globe.getBoundingClientRect().y > top + 150"
             page.wait_for_function(scrolled, arg=[globe.element_handle(), top])
-    # After a reload, ipywidgets 7 complains of a channel that JupyterLab opened. Widgets' own ids have no dashes.
-    assert [error for error in errors if version == 8 or not re.search(r"No such comm: \w{8}-", error)] == []
+    # The kernel also complains of channels that JupyterLab itself opened. Those have dashes in their ids; ours do not.
+    assert [error for error in errors if not re.search(r"No such comm: \w{8}-", error)] == []
     assert [fault for fault in faults if fault.startswith(("outside", "exception"))] == []

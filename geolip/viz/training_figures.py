@@ -195,7 +195,7 @@ class SphereRecorder:
         anchors = None if anchors is None else unit_rows(anchors, "anchors", emb.shape[1])
         self.epochs[max(self.epochs, default=0) + 1 if epoch is None else epoch] = emb, anchors
 
-# %% ../../nbs/internals/viz/training_figures.ipynb #dae8d9ac
+# %% ../../nbs/internals/viz/training_figures.ipynb #d131d84f
 def _fashion_run() -> SphereRecorder:
     sample = load_data()
     recorder = SphereRecorder(sample.val.x, sample.val.y)
@@ -220,12 +220,15 @@ def explore_training(
     views = {d: Projection(torch.cat([emb for emb, _ in epochs.values() if emb.shape[1] == d])) for d in widths}
     with sandbox():
         scores = [[knn_accuracy(x, labels) for x in (emb, views[emb.shape[1]](emb))] for emb, _ in epochs.values()]
+    first = epochs[min(epochs)][0]
+    crowd = views[first.shape[1]](first).mean(0)  # an untrained model's embeddings are a speck, which must be in view
+    eye = dict(zip("xyz", (1.8 * crowd).tolist(), strict=True)) if crowd.norm() > 0.7 else {}
     names = [f"in all {min(widths)} dimensions" if len(widths) == 1 else "in all dimensions", "as drawn"]
 
     def draw(epoch: int) -> go.Figure:
         emb, anchors = epochs[epoch]
         project, when = views[emb.shape[1]], f"After epoch {epoch}" if epoch else "Before training"
-        when += "" if project.dim == epochs[min(epochs)][0].shape[1] else ", in the new head's own space"
+        when += "" if project.dim == first.shape[1] else ", in the new head's own space"
         titles = [when + project.note(emb), "Nearest neighbour<br>is a classmate"]
         fig = globe.globe_figure(titles, height=540, beside=1, column_widths=[0.68, 0.32])
         marks = anchor_dots(torch.empty(0, 3) if anchors is None else project(anchors), size=2.5)
@@ -234,7 +237,7 @@ def explore_training(
         for name, colour, y in zip(names, [INK, "#AAAAAA"], np.transpose(scores), strict=True):
             fig.add_trace(line(y, name, colour, list(epochs)).update(mode="lines+markers", marker=now))
         fig.update_xaxes(title="epoch").update_yaxes(title="share of samples", range=[0, 1.02], tickformat=".0%")
-        return fig.update_layout(margin_b=110)
+        return fig.update_layout(margin_b=110, scene_camera={"eye": eye})
 
     static = list(epochs)[:: -(len(epochs) // 25 + 1)]
     caption = "Press play: the classes draw apart, and the anchors (diamonds) move in. Click a name to hide a class."
