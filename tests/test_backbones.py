@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,8 +12,11 @@ from PIL import Image
 from torch import nn
 
 import geolip
+from geolip.train.backbones import DEFAULT_BACKBONE, DEFAULT_SIZE
 
 QUICK = {"epochs": 3, "batch_size": 8, "progress": False, "device": "cpu"}
+WHOLE_FRAME = {"crop_pct": 1.0, "crop_mode": "squash"}
+FLOWERS = sorted(Path(__file__).parents[1].glob("nbs/guides/flowers/*/0[0-5].jpg"))
 
 
 def convnet():
@@ -50,7 +54,7 @@ def test_resnet18_has_timms_features_and_loads_offline(tmp_path):
     assert run.history[-1]["accuracy"] == 1
 
     resnet = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0).eval()
-    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(resnet))
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(resnet) | WHOLE_FRAME)
     expected = resnet(transform(Image.open(photo).convert("RGB"))[None])
     ours = run.model.features(torch.tensor(run.model.preprocessing.read(photo)[None]))
     assert torch.cosine_similarity(ours, expected) > 0.999
@@ -59,3 +63,25 @@ def test_resnet18_has_timms_features_and_loads_offline(tmp_path):
     command = [sys.executable, "-m", "geolip", "predict", tmp_path / "run", photo, "--json", "--device", "cpu"]
     answer = json.loads(subprocess.run(command, env=offline, capture_output=True, check=True).stdout)
     assert answer["probability"] == pytest.approx(run.predict(photo)[0]["probability"], abs=1e-5)
+
+
+def test_photos_get_the_default_backbone_unless_told_otherwise():
+    data = FLOWERS, [path.parent.name for path in FLOWERS]
+    run = geolip.fit(data, progress=False, device="cpu")
+    assert (run.model.config.backbone, run.model.preprocessing.shape[:2]) == (DEFAULT_BACKBONE, DEFAULT_SIZE)
+    others = [path.with_name(f"2{path.name[1:]}") for path in FLOWERS]
+    answers = run.predict(others)
+    assert np.mean([answer["label"] for answer in answers] == np.array(data[1])) >= 0.8
+    assert run.predict(others[3])[0]["probability"] == pytest.approx(answers[3]["probability"], abs=5e-3)
+    assert not geolip.fit(data, backbone="none", **QUICK).model.config.pretrained
+
+
+def test_a_module_gets_the_size_that_suits_it(tmp_path, caplog):
+    data = FLOWERS, [path.parent.name for path in FLOWERS]
+    vit = timm.create_model("vit_tiny_patch16_224", img_size=96, depth=1)
+    for size, shape in [(None, (96, 96, 3)), ((32, 70), (32, 64, 3))]:
+        run = geolip.fit(data, folder := tmp_path / str(shape[0]), backbone=vit, image_size=size, **QUICK)
+        assert (run.model.preprocessing.shape, run.model.config.width) == (shape, 192)
+        assert geolip.load(folder, backbone=vit, device="cpu").predict(FLOWERS[:2]) == run.predict(FLOWERS[:2])
+    assert geolip.fit(data, backbone=nn.Conv2d(3, 8, 16, 16), **QUICK).model.preprocessing.shape == (224, 224, 3)
+    assert "does not state its input size" in caplog.text
