@@ -116,7 +116,7 @@ def _inspect(out: str, **options: Any) -> None:
     say(report.verdict)
     say(f"wrote {out}")
 
-# %% ../nbs/internals/cli.ipynb #64b0ab56
+# %% ../nbs/internals/cli.ipynb #35226135
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"geolip: error: {plain(message)} (see {self.prog} --help)\n")
@@ -139,8 +139,8 @@ def _add_training_options(add: Any) -> None:
     add("--size", metavar="small|medium|base", help="train from scratch at this size; base is the published 5M model")
     add("--recipe", metavar="tuned|published", help="tuned (default) is for short runs")
     add("--gate", metavar="cold|tether", help="the gate of the geolip head's relays; default: cold")
-    add("--epochs", type=int, metavar="N", help="default: 5 to 60, by the size of the data")
-    add("--batch-size", type=int, metavar="N", help="over all devices; default: 64 or 128")
+    add("--epochs", type=int, metavar="N", help="default: 5 to 60, by the size of the data; 3 to 15 to fine-tune")
+    add("--batch-size", type=int, metavar="N", help="over all devices; default: 64 or 128; 32 to fine-tune")
     add("--lr", type=float, help="peak learning rate; default: the recipe's")
     add("--flip", action=argparse.BooleanOptionalAction, help="mirror images; default: only in the CIFAR sets")
     add("--image-size", type=_image_size, metavar="N|HxW", help="default: the backbone's or the data's")
