@@ -58,7 +58,7 @@ class ToSphere(Layer):
             damping = self.damping.to(x.dtype)
             return normalize(F.pad(x - x @ damping.T @ damping, (0, 1), value=1.0))
 
-# %% ../nbs/tutorial/16_anchor_head.ipynb #972a2fc9
+# %% ../nbs/tutorial/16_anchor_head.ipynb #03747289
 def soft_log(scores: Tensor) -> Tensor:
     "Scores on the scale of logits. The constants make the fitted temperature about 1."
     return 3 * torch.asinh(15 * scores)
@@ -90,7 +90,7 @@ class AnchorHead(Layer):
         with no_autocast(tri):
             scores = torch.exp(-self.beta * tri) @ self.weight.to(tri.dtype)  # (N, C)
         close = self.reach / (self.reach + tri.amin(-1).clamp_min(0))
-        in_range = embedding[..., -1] / self.constellation.anchors[:, -1].amin().clamp_min(1e-12)
+        in_range = embedding[..., -1] / self.constellation.anchors[:, -1].amin(0).clamp_min(1e-12)
         uncalibrated = soft_log(scores)
         return {
             "logits": self.calibration(uncalibrated),
