@@ -22,7 +22,7 @@ from .calibration import fit_temperature
 from .checks import check_choice, check_count, check_range
 from .precision import no_autocast
 
-# %% ../nbs/internals/head/solve.ipynb #dae4c906
+# %% ../nbs/internals/head/solve.ipynb #1403216b
 MAX_CLASSES = 10_000  # each needs an anchor, and memory grows with the square of the anchors
 ClassWeight = str | Mapping[int, float] | None
 
@@ -77,6 +77,13 @@ class _Rows:
     def batches(self) -> Iterator["_Rows"]:
         return (self[start : start + 2048] for start in range(0, len(self), 2048))
 
+    def copies(self) -> np.ndarray:
+        "A number for each row, which equal rows share."
+        mix = np.random.default_rng(0).integers(2**64, size=self.x.shape[1], dtype=np.uint64)
+        hashes = np.concatenate([batch.read().numpy().view(np.uint32) @ mix for batch in self.batches()])
+        distinct, numbers = np.unique(hashes, return_inverse=True)
+        return numbers if 10 * len(distinct) > len(self) else np.arange(len(self))
+
     def by_class(self) -> list["_Rows"]:
         sizes = np.unique(self.y[self.index], return_counts=True)[1]
         return [self[part] for part in np.split(self.y[self.index].argsort(kind="stable"), sizes.cumsum()[:-1])]
@@ -104,15 +111,18 @@ class _Rows:
 
 def _all_rows(x: Any, y: Any, num_classes: int, groups: Any, seed: int) -> _Rows:
     y = np.asarray(y)
-    groups = np.arange(y.size) if groups is None else np.unique(np.asarray(groups), return_inverse=True)[1]
-    if len(x.shape) != 2 or 0 in x.shape or not y.shape == groups.shape == (x.shape[0],):
-        raise ValueError(f"expected (N, D) features and N labels and groups; got {x.shape}, {y.shape}, {groups.shape}")
+    if len(x.shape) != 2 or 0 in x.shape or y.shape != (x.shape[0],):
+        raise ValueError(f"expected (N, D) features and N labels; got shapes {tuple(x.shape)} and {y.shape}")
+    if groups is not None and len(groups) != len(y):
+        raise ValueError(f"expected {len(y)} groups, one for each row; got {len(groups)}")
     if num_classes > MAX_CLASSES:
         raise ValueError(f"the anchor head takes at most {MAX_CLASSES:,} classes; got {num_classes:,}")
     if y.dtype.kind not in "iu" or y.min() < 0 or y.max() >= num_classes:
         raise ValueError(f"labels must be whole numbers from 0 to {num_classes - 1}")
     x = x.detach().cpu().float().numpy() if isinstance(x, Tensor) else x
-    return _Rows(x, y.astype(np.int64), groups, np.random.default_rng(seed).permutation(len(y)))
+    rows = _Rows(x, y.astype(np.int64), np.arange(len(y)), np.arange(len(y)))
+    groups = rows.copies() if groups is None else np.unique(np.asarray(groups), return_inverse=True)[1]
+    return replace(rows, groups=groups, index=np.random.default_rng(seed).permutation(len(y)))
 
 # %% ../nbs/internals/head/solve.ipynb #8f438730
 def _fit_sphere(sample: _Rows, by_column: bool, damp: bool) -> ToSphere:
@@ -261,7 +271,7 @@ def _answers(head: AnchorHead, rows: _Rows, *names: str) -> list[Tensor]:
     outputs = (head(batch.read().to(head.beta.device)) for batch in rows.batches())
     return [torch.cat(parts) for parts in zip(*([out[name].cpu() for name in names] for out in outputs), strict=True)]
 
-# %% ../nbs/internals/head/solve.ipynb #5f5e1079
+# %% ../nbs/internals/head/solve.ipynb #54d0cf55
 def _solve(rows: _Rows, num_classes: int, class_weight: ClassWeight, n_anchors: int | None, device: Any) -> AnchorHead:
     weights = torch.tensor(class_weights(np.bincount(rows.labels, minlength=num_classes), class_weight)).float()
     n_anchors = n_anchors or min(max(len(rows) // 5, 2048), 3072)
@@ -296,7 +306,7 @@ def solve_head(
     num_classes: int,  # A class may have no rows
     *,
     class_weight: ClassWeight = "auto",  # Or "balanced", None, or a weight for each of some class numbers
-    groups: Any = None,  # `(N,)`; rows of one group, such as copies, are held out together
+    groups: Any = None,  # `(N,)`; rows of one group are held out together. None: equal rows are a group
     n_anchors: int | None = None,  # The most to place, though each class gets one. None: 2,048 to 3,072, by the rows
     seed: int = 0,
     device: Any = None,

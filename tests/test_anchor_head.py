@@ -152,6 +152,13 @@ def test_copies_in_one_group_do_not_vouch_for_each_other():
     assert unfamiliar(solve_head(x, y, 2, groups=groups), torch.randn(500, 20)) < 0.15
 
 
+def test_equal_rows_are_a_group_unless_told_otherwise():
+    (x, y), (new, _) = clusters([50] * 2, 2.0, 1), clusters([300] * 2, 2.0, 2)
+    x, y = x.repeat(2, 1), y.repeat(2)
+    assert unfamiliar(solve_head(x, y, 2), new) < 0.12
+    assert unfamiliar(solve_head(x, y, 2, groups=range(200)), new) > 0.5
+
+
 def test_a_rows_label_cannot_reach_its_out_of_fold_answer(monkeypatch):
     monkeypatch.setattr(solve._Rows, "folds", lambda rows, least=2: rows.index % 3)
     x, y = clusters([20] * 3, 3.0, 1)
