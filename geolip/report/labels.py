@@ -25,9 +25,9 @@ def _on_sphere(x: Tensor, generator: torch.Generator) -> Tensor:
     x /= x.norm(dim=1).square().mean().sqrt().clamp_min(1e-30)
     return normalize(F.pad(x, (0, 1), value=1.0))
 
-# %% ../../nbs/internals/report/labels.ipynb #20e57a04
+# %% ../../nbs/internals/report/labels.ipynb #978818aa
 def _score(x: Tensor, y: Tensor, queries: Tensor, labels: Tensor, n_classes: int) -> list[Tensor]:
-    "Fit on `x` and `y`. For each query: its candidates `(K,)`, their scores `(K, 3)`, and its familiarity."
+    "Fit on `x` and `y`. For each query: its candidates `(K,)`, their scores `(K, 3)`, top score and neighbour's gap."
 
     def by_class(rows: Tensor) -> Tensor:
         return rows.new_zeros(n_classes, rows.shape[1]).index_add_(0, y, rows)
@@ -47,7 +47,7 @@ def _score(x: Tensor, y: Tensor, queries: Tensor, labels: Tensor, n_classes: int
         votes = by_class(cos.sub_(nearest).mul_(40).exp_()).T.add(1e-12).log()
         picks = votes.scatter(1, own, torch.inf).topk(min(n_classes, 32)).indices
         three = [scores, rows @ lda - (means * lda.T).sum(1) / 2, votes]
-        parts.append((picks, torch.stack([s.gather(1, picks) for s in three], -1), scores.amax(1) * nearest.relu()))
+        parts.append((picks, torch.stack([s.gather(1, picks) for s in three], -1), scores.amax(1), 1 - nearest))
     return [torch.cat(part) for part in zip(*parts, strict=True)]
 
 # %% ../../nbs/internals/report/labels.ipynb #f575b2ee
@@ -61,7 +61,7 @@ def _combine(scores: Tensor, n_classes: int) -> Tensor:
 
     return (scores @ torch.tensor(minimize(loss, np.ones(3), bounds=[(1e-3, None)] * 3).x)).log_softmax(1)
 
-# %% ../../nbs/internals/report/labels.ipynb #9476b38d
+# %% ../../nbs/internals/report/labels.ipynb #d8c5e7c5
 @torch.autocast("cpu", enabled=False)
 def check_labels(
     x: Tensor,  # `(N, D)` features
@@ -82,8 +82,9 @@ def check_labels(
         for fold in folds.unique():
             rest = usable[folds[usable] != fold][:10_000]
             parts.append(_score(x[rest], y[rest], x[folds == fold], y[folds == fold], n_classes))
-        picks, scores, familiarity = (torch.cat(part)[back] for part in zip(*parts, strict=True))
-        return picks, _combine(scores, n_classes), familiarity
+        picks, scores, top, gap = (torch.cat(part)[back] for part in zip(*parts, strict=True))
+        remote = gap / gap.median().clamp_min(1e-6)
+        return picks, _combine(scores, n_classes), top.relu() * (2 / (1 + remote)).clamp_max(1) ** 2
 
     picks, log_p, familiarity = cross_validate(in_turn)
     own, (best, place) = log_p[:, 0], log_p.max(1)
