@@ -94,7 +94,7 @@ class Report:
         frame = 'title="geolip report" sandbox="allow-scripts" style="width: 100%; height: 900px; border: 0"'
         return f'<iframe {frame} srcdoc="{html.escape(self.html())}"></iframe>'
 
-# %% ../../nbs/internals/report/page.ipynb #e985300f
+# %% ../../nbs/internals/report/page.ipynb #6bcb0e6f
 def _plain(figure: go.Figure) -> dict[str, Any]:
     "Lists, dictionaries, strings and numbers, with None for NaN."
     parts = {"data": [trace.to_plotly_json() for trace in figure.data], "layout": figure.layout.to_plotly_json()}
@@ -104,7 +104,7 @@ def _plain(figure: go.Figure) -> dict[str, Any]:
 def _globe(emb: Tensor, split: Split, classes: Any, short: dict[str, str], anchors: Any = None) -> dict[str, Any]:
     if not len(rows := np.flatnonzero(emb.any(1))):
         return {}
-    names = [short.get(name, name) for name in map(split.name, rows)]
+    names = [short.get(name, name) for name in map(split.name, rows.tolist())]
     labels, emb = None if classes is None else split.y[rows], emb if len(rows) == len(emb) else emb[rows]
     return {"sphere": plot_sphere(emb, labels, classes, anchors, names=names).update_layout(height=640)}
 
@@ -171,7 +171,7 @@ def _describe_rows(title: str, emb: Any, labels: Any, classes: Any, key: str) ->
         report.per_class = [] if answers is None else class_scores(y, answers, values.tolist())
     return _finish(report, _globe(emb, split, values, {}), split, entries, {})
 
-# %% ../../nbs/internals/report/page.ipynb #2eb3ed46
+# %% ../../nbs/internals/report/page.ipynb #e8cb2c3b
 def _everything(run: Run, data: Any, where: dict[str, Any]) -> tuple[Split, np.ndarray, np.ndarray]:
     "Every labelled sample, its features, and whether the run trained on it."
     kept, record = run.features, run.record
@@ -210,7 +210,7 @@ def _describe_run(title: str, run: Run, data: Any, where: dict[str, Any]) -> Rep
         report.notes.append(f"The embedding l{shape.line[1:]}")
     if split.copies:
         report.notes.append(f"Left out of the score, as copies of training samples: {split.copies:,}.")
-    trained_on = {everything.name(i) for i in np.flatnonzero(trained) if kind == "held-out"}
+    trained_on = {everything.name(i) for i in np.flatnonzero(trained).tolist() if kind == "held-out"}
     if "updates" not in run.training and (seen := len(trained_on & set(map(split.name, range(len(split)))))):
         report.notes.append(f"{seen:,} of these samples have a copy in the training data, which flatters the score.")
     entries, report.copies, _ = review(everything, torch.tensor(features), run.labels)
