@@ -3,7 +3,7 @@
     python benchmarks/own_backbone.py CACHE [--cifar100 FILE.npz]
 
 An anchors run is a linear run followed by a solve, so one run scores both heads at equal epochs. The longer linear
-runs spend the solve's time on more epochs. It takes about 20 minutes of CPU time.
+runs spend the solve's time on more epochs. It takes about 12 minutes of CPU time.
 """
 
 import time
@@ -18,12 +18,7 @@ from trials import SEEDS, arguments, command, run_trials
 import geolip
 from geolip.train.trainer import Trainer
 
-ARMS = [
-    ("CIFAR-100", "anchors", 2),
-    ("Bundled sample", "anchors", 12),
-    ("CIFAR-100", "linear", 4),
-    ("CIFAR-100", "anchors", 6),
-]
+ARMS = [("CIFAR-100", "anchors", 2), ("Bundled sample", "anchors", 12), ("CIFAR-100", "linear", 3)]
 
 
 def trial(task: str, source: dict[str, Any], head: str, epochs: int, seed: int) -> list[dict[str, Any]]:

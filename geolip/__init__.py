@@ -1,6 +1,6 @@
 """GeoLIP and TetherGate. The public names are listed in `__init__.pyi`, and each is imported when first used."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 import lazy_loader
 

@@ -13,7 +13,7 @@ SHOWN = ["Sneaker", "Coat", "Bag"]
 
 
 def main() -> None:
-    run, val = geolip.fit(epochs=3, device="cpu"), geolip.load_data().val
+    run, val = geolip.fit(head="geolip", epochs=3, device="cpu"), geolip.load_data().val
     emb, anchors = run.embed(val.x), run.model.head.constellation.visible_anchors().detach()
     labels = torch.tensor(val.y)
     members = [(labels == run.classes.index(name)).nonzero()[:, 0] for name in SHOWN]

@@ -51,3 +51,24 @@ def test_an_interrupted_published_run_ends_where_its_own_release_ended_it(tmp_pa
     run = geolip.fit((expected["x"], expected["y"]), folder, resume=True, progress=False, device="cpu")
     np.testing.assert_allclose([epoch["loss"] for epoch in run.history], expected["resumed_losses"], rtol=1e-3)
     np.testing.assert_allclose(run.model(samples)["logits"].detach(), expected["resumed_logits"], atol=1e-3)
+
+
+def test_version_3_answers_as_it_did_and_takes_an_update():
+    expected = np.load(FIXTURES.with_name("format_3") / "expected.npz")
+    run = geolip.load(FIXTURES.with_name("format_3") / "solved_images", device="cpu")
+    answers = run.predict(expected["x"])
+    assert [answer["label"] for answer in answers] == expected["labels"].tolist()
+    assert [answer["similar"][0] for answer in answers] == expected["similar"].tolist()
+    for key in ("probability", "familiarity", "unfamiliar"):
+        np.testing.assert_allclose([float(answer[key]) for answer in answers], expected[key], atol=1e-3)
+    assert run.evaluate((expected["x"], expected["y"]))["count"] == 12
+    run.update((255 - expected["x"][:10] // 8, [99] * 10))
+    assert [answer["label"] for answer in run.predict(255 - expected["x"][10:13] // 8)] == [99] * 3
+
+
+def test_version_3_resumes_and_is_solved(tmp_path):
+    expected = np.load(FIXTURES.with_name("format_3") / "expected.npz")
+    folder = shutil.copytree(FIXTURES.with_name("format_3") / "unfinished_images", tmp_path / "run")
+    run = geolip.fit((expected["x"], expected["y"]), folder, resume=True, progress=False, device="cpu")
+    np.testing.assert_allclose([epoch["loss"] for epoch in run.history], expected["losses"], rtol=1e-3)
+    assert isinstance(run.model.head, geolip.AnchorHead) and run.history[-1]["accuracy"] == 1
