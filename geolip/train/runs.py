@@ -33,7 +33,7 @@ from .recipes import Recipe, Settings
 from .solving import held_out_outputs, merged, read_features, solve, write_features
 from .storage import as_path, load_state, save_state, write_text
 
-# %% ../../nbs/internals/train/runs.ipynb #2be1a9b2
+# %% ../../nbs/internals/train/runs.ipynb #315c3fbc
 @dataclass(repr=False, eq=False)
 class Run:
     "A classifier, with its class names and the record of its training."
@@ -86,7 +86,8 @@ class Run:
         check_count("top", top)
         for names, samples, errors in read_inputs(inputs, self.model.preprocessing):
             outputs = infer(self.model, samples)
-            chances, picks = (x.tolist() for x in outputs["logits"].softmax(1).topk(min(top, len(self.classes))))
+            order = outputs["logits"].argsort(dim=1, descending=True, stable=True)[:, :top]  # as `argmax` breaks ties
+            chances, picks = outputs["logits"].softmax(1).gather(1, order).tolist(), order.tolist()
             keys = ("familiarity", "unfamiliar", "similar", "anchor", "angle")
             columns = {key: outputs[key].tolist() if key in outputs else [None] * len(names) for key in keys}
             for i, (name, finite) in enumerate(zip(names, outputs["logits"].isfinite().all(1).tolist(), strict=True)):
