@@ -116,7 +116,7 @@ def _descend(points: Tensor, anchors: Tensor, weights: tuple[int, int], n_steps:
         states.append((moved[0], moved[1]))
     return states
 
-# %% ../../nbs/internals/viz/training_figures.ipynb #4ea6d168
+# %% ../../nbs/internals/viz/training_figures.ipynb #0834d2f6
 def explore_losses(
     emb: Tensor | None = None,  # `(N, D)`, of which at most 500 are used; by default one toy cloud
     anchors: Tensor | None = None,  # `(A, D)`; by default three of the points
@@ -140,7 +140,8 @@ def explore_losses(
         fig = _three_globes(_MIXES, note, panels)
         for i, (name, (points, path)) in enumerate(paths.items()):
             traces = [ball(), globe.dots(points[step], f"{name}: points", color=PALETTE[i], size=2)]
-            traces += [_trails(path[: step + 1], f"{name}: trails", INK), anchor_dots(path[step], f"{name}: anchors")]
+            traces.append(_trails(path[: step + 1], f"{name}: trails", INK))
+            traces.append(anchor_dots(path[step], f"{name}: anchors", size=3))
             traces += globe.cells(path[step], f"{name}: cells") * (project.dim == 3)
             fig.add_traces(unlisted(*traces), 1, 2 * i + 1)
             for col, label, y in zip((1, 4), (name, f"{name}: spread loss"), np.transpose(losses[name]), strict=True):
@@ -152,7 +153,8 @@ def explore_losses(
         return fig.update_xaxes(title="step")
 
     caption = "Attraction gathers points at their anchors (diamonds), and spread parts the anchors."
-    control = Control("step", range(n_steps + 1), n_steps, globe.stops(n_steps, 14), play=True)
+    first = min(n_steps, 24)  # later the clumps are too tight to see under their anchors
+    control = Control("step", range(n_steps + 1), first, globe.stops(n_steps, 14), play=True)
     return Explorer(draw, {"step": control}, caption=caption)
 
 # %% ../../nbs/internals/viz/training_figures.ipynb #3c2f3921
