@@ -80,7 +80,7 @@ def _members(cls: type) -> Iterator[str]:
             continue
         if isinstance(member, property):
             yield f"::: {{.method}}\n`.{name}`: {_doc(member)}\n:::".replace(": \n", "\n")
-        elif inspect.isroutine(method := getattr(cls, name)):
+        elif inspect.isroutine(method := getattr(cls, name)) and not name.endswith("_request"):  # scikit-learn's
             parts = [_signature(f".{name}", method), _doc(method), _parameters(method)]
             yield "::: {.method}\n" + "\n\n".join(parts) + "\n:::"
 

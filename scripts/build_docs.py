@@ -47,6 +47,7 @@ NO_QUARTO = """Building the site needs Quarto, and there is no `quarto` on PATH.
 
 TITLE = re.compile(r"\A(# (.+)\n*(?:>.*\n?)*)")
 EXEC_DOC = re.compile(r"^#\| *exec_doc", re.MULTILINE)
+IMAGE = re.compile(r'!\[([^]"]+)\]\([^)]*\)(?!\{)')  # Quarto makes its text a caption, and leaves no alt text
 SRCDOC = re.compile(r'\A<iframe ([^>]*) srcdoc="([^"]*)"></iframe>\Z')
 # Fenced code, headings and links are matched first, so that a name inside one of them is passed over.
 MENTION = re.compile(r"^```(?s:.*?)^```|^#.*|\[[^\]]*\]\([^)]*\)|`(?:geolip\.)?(\w+)(?:\(\))?`", re.MULTILINE)
@@ -136,6 +137,7 @@ class Presenter:
     def __call__(self, cell: Any) -> None:
         if cell.cell_type == "markdown":
             cell.source = MENTION.sub(self._link, cell.source)
+            cell.source = IMAGE.sub(r'\g<0>{fig-alt="\1"}', cell.source)
         if cell.cell_type != "code":
             return
         nodes = cell.parsed_()
