@@ -13,7 +13,6 @@ from torch.export.passes import move_to_device_pass
 import geolip
 from geolip.train import export as deploy
 
-
 GUIDES = Path(__file__).parents[1] / "nbs" / "guides"
 
 

@@ -52,7 +52,7 @@ def _write_onnx(program: torch.export.ExportedProgram, path: Path, notes: str) -
 _WRITERS = {".pt2": _write_pt2, ".onnx": _write_onnx}
 _ONNX_BYTES = 2_000_000_000  # the format ends at 2 GiB, and the graph needs room too
 
-# %% ../../nbs/internals/train/export.ipynb #4f201b48
+# %% ../../nbs/internals/train/export.ipynb #1035352f
 class _Outputs(nn.Module):
     def __init__(self, model: Classifier) -> None:
         super().__init__()
@@ -66,7 +66,7 @@ class _Outputs(nn.Module):
 def _notes(run: Run) -> str:
     "What a program needs besides the model, as JSON."
     to = run.model.preprocessing
-    notes = {
+    notes: dict[str, Any] = {
         "classes": run.classes,
         "labels": run.labels,
         "threshold": run.model.threshold,
