@@ -18,7 +18,6 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Iterable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -236,11 +235,13 @@ def api_page(homes: dict[str, Page]) -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def rank_api_first(index: Path, names: Iterable[str]) -> None:
-    "Give each API entry in Quarto's search index its own name as its title, so that a search for it finds that first."
-    entries, titles = json.loads(index.read_text(encoding="utf-8")), {f"api.html#{name}": name for name in names}
-    for entry in entries:
-        entry["title"] = titles.get(entry["href"], entry["title"])
+def index_api(site: Path) -> None:
+    "Quarto's search knows only sections. Give it each API entry, titled with its name, so that it is found first."
+    index, page = site / "search.json", (site / "api.html").read_text(encoding="utf-8")
+    entries = [e for e in json.loads(index.read_text(encoding="utf-8")) if not e["href"].startswith("api.html#")]
+    for name, body in re.findall(r'<section id="(\w+)" class="level3">(.*?)</section>', page, re.DOTALL):
+        text, href = " ".join(html.unescape(re.sub(r"<[^>]*>", "", body)).split()), f"api.html#{name}"
+        entries.append({"objectID": href, "href": href, "title": name, "section": name, "text": text})
     index.write_text(json.dumps(entries), encoding="utf-8")
 
 
@@ -272,7 +273,7 @@ def build(only: list[str], out: Path, workers: int) -> None:
             pieces = re.split(r"<!--held (\d+)-->", path.read_text(encoding="utf-8"))
             pieces[1::2] = [unframe(outputs[int(n)], path.with_stem(f"{path.stem}-{n}")) for n in pieces[1::2]]
             path.write_text("".join(pieces), encoding="utf-8")
-        rank_api_first(project / "_docs/search.json", homes)
+        index_api(project / "_docs")
         shutil.rmtree(out, ignore_errors=True)
         shutil.move(project / "_docs", out)
 

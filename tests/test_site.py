@@ -25,7 +25,7 @@ NOTEBOOKS = {
     if ".ipynb_checkpoints" not in path.parts
 }
 PAGES = [*NOTEBOOKS, "api.html"]
-NAMES = [*geolip.__all__, "gate_lora", "GateCallback", "load_gated_lora"]
+NAMES = [*geolip.__all__, "gate_lora", "GateCallback", "load_gated_lora", "save_plain_lora"]
 
 OVERFLOWING = """selector => [...document.querySelectorAll(selector)].filter(node => node.checkVisibility())
     .filter(node => node.scrollWidth > node.clientWidth + 1 || node.getBoundingClientRect().right > innerWidth)
