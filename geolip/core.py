@@ -25,7 +25,7 @@ from .precision import precise
 from .push import AnchorPush
 from .sphere import normalize
 
-# %% ../nbs/tutorial/13_core.ipynb #59fca506
+# %% ../nbs/tutorial/13_core.ipynb #a37137da
 class InternalConstellationCore(Layer):
     "The GeoLIP head: `(B, dim)` features in; logits, and every stage on the way to them, out."
 
@@ -119,8 +119,9 @@ class InternalConstellationCore(Layer):
     def tuned(cls, num_classes: int, dim: int, **options: Any) -> Self:
         "A small core with the shortcut and `TUNED_LOSS`. Takes the class's and the loss's options."
         loss = {name: options.pop(name) for name in LOSS_OPTIONS if name in options}
-        defaults: dict[str, Any] = {"n_anchors": max(64, min(num_classes, 2048)), "d_comp": 16}
-        core = cls(num_classes, dim, **defaults | {"shortcut": True} | options)
+        defaults: dict[str, Any] = {"d_comp": 16, "shortcut": True}
+        defaults["n_anchors"] = max(64, min(num_classes, 2048))
+        core = cls(num_classes, dim, **defaults | options)
         core.loss_options = TUNED_LOSS | loss
         return core
 

@@ -69,7 +69,7 @@ def augment_photos(
     x = x + saturation * (x - grey) + contrast * (x - grey.mean((2, 3), keepdim=True)) + 2 * brightness
     return x.contiguous(memory_format=torch.channels_last)
 
-# %% ../../nbs/internals/data/augment.ipynb #0b5cf895
+# %% ../../nbs/internals/data/augment.ipynb #37264551
 def transformed(x: np.ndarray, transform: Any, to: Preprocessing) -> np.ndarray:
     "The stored samples `x` after `transform`, as stored samples."
     steps = transform.transforms if type(transform).__name__ == "Compose" else [transform]
@@ -83,7 +83,9 @@ def transformed(x: np.ndarray, transform: Any, to: Preprocessing) -> np.ndarray:
             image = image if type(step).__name__ == "Normalize" else step(image)
         if not (isinstance(image, Image.Image) or (isinstance(image, Tensor) and image.ndim == 3)):
             raise ValueError(f"it must return a PIL image or a (C, H, W) tensor; got {type(image).__name__}")
-        values = image.permute(1, 2, 0).numpy(force=True) if isinstance(image, Tensor) else np.atleast_3d(image)
+        values = np.atleast_3d(
+            image.permute(1, 2, 0).numpy(force=True) if isinstance(image, Tensor) else np.asarray(image)
+        )
         unit = to.dtype == "uint8" and values.dtype.kind == "f"  # as from `ToTensor`
         if unit and not -0.5 < np.quantile(values, 0.25) <= np.quantile(values, 0.75) < 1.5:
             raise ValueError("it must return floats from 0 to 1: leave the standardising to the run")

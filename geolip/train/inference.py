@@ -25,7 +25,7 @@ def has_bf16(device: torch.device) -> bool:
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
-# %% ../../nbs/internals/train/inference.ipynb #b3b57e44
+# %% ../../nbs/internals/train/inference.ipynb #d5b0f172
 def _folded(module: nn.Module, probe: Tensor) -> nn.Module:
     module, outputs, pairs = copy.deepcopy(module), {}, {}
 
@@ -55,7 +55,7 @@ def _in_bf16(module: nn.Module, probe: Tensor) -> nn.Module:
     for layer in module.modules():
         if type(layer) in (nn.Conv2d, nn.Linear):
             layer.bfloat16()
-    module.forward = torch.autocast(probe.device.type, torch.bfloat16)(module.forward)  # type: ignore[method-assign]
+    module.forward = torch.autocast(probe.device.type, torch.bfloat16)(module.forward)
     return module
 
 # %% ../../nbs/internals/train/inference.ipynb #a888b60b

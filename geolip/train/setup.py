@@ -156,13 +156,13 @@ def _stored(options: Mapping[str, Any]) -> dict[str, Any]:
         options = {**options, "class_weight": {str(label): weight for label, weight in weights.items()}}
     return _as_json(options)
 
-# %% ../../nbs/internals/train/setup.ipynb #ca44d54d
+# %% ../../nbs/internals/train/setup.ipynb #478edc80
 def _check_same(run: Run, given: Mapping[str, Any], backbone: Any, preprocessing: Preprocessing | None) -> None:
     config = run.model.config
     Settings(**{"head": config.head, **given})
     then = asdict(run.settings) | run.training["settings"]
     then |= {"backbone": config.backbone, "preprocessing": run.model.preprocessing}
-    now = _stored(given) | ({"preprocessing": preprocessing} if preprocessing else {})
+    now: dict[str, Any] = _stored(given) | ({"preprocessing": preprocessing} if preprocessing else {})
     if backbone is not None and (backbone != "none" or config.pretrained):
         now["backbone"] = backbone if isinstance(backbone, str) else "custom"
     if isinstance(now.get("recipe"), dict) and isinstance(then["recipe"], dict):  # name the field, not the whole recipe

@@ -27,7 +27,7 @@ from .formats import from_stored, to_stored
 from .recipes import Settings
 from .storage import atomic
 
-# %% ../../nbs/internals/train/solving.ipynb #9183c828
+# %% ../../nbs/internals/train/solving.ipynb #5f8d96ef
 def class_weights(settings: Settings, classes: Sequence[str]) -> Any:
     "The `class_weight` of `settings`, by class number where it is given by label."
     if not isinstance(settings.class_weight, Mapping):
@@ -94,7 +94,8 @@ def merged(model: Classifier, kept: tuple[Split, Split], new: Data) -> tuple[Spl
 
 def write_features(path: Path, train: Split, val: Split) -> None:
     "Write both parts as plain arrays: `train_x`, `train_y`, `train_names`, `train_groups`, and the same for `val`."
-    arrays, folder = {}, path.parent.resolve()
+    arrays: dict[str, Any] = {}
+    folder = path.parent.resolve()
     for part, split in {"train": train, "val": val}.items():
         names = np.array([to_stored(name, folder) for name in split.names or ()], str)
         arrays |= {f"{part}_x": split.x, f"{part}_y": split.y, f"{part}_names": names, f"{part}_groups": split.groups}
