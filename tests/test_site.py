@@ -220,7 +220,7 @@ def test_the_api_has_every_name_with_its_docments_and_its_lesson(page):
     listed = page.locator("section.level3").evaluate_all("all => all.map(s => s.id)")
     assert sorted(listed) == sorted(NAMES)
     assert any("unit rows, reached at" in note for note in page.locator("#slerp dd").all_text_contents())
-    assert page.locator("#fit a[href='#Run']").count() and page.locator("#Run a[href='#fit']").count()
+    assert page.locator("#fit a[href$='#Run']").count() and page.locator("#Run a[href$='#fit']").count()
     page.locator("#slerp .taught a").click()
     page.wait_for_url(re.compile(r"sphere\.html#src-slerp"))
 
