@@ -239,12 +239,10 @@ def index_api(site: Path) -> None:
     "Quarto's search knows only sections. Give it each API entry, titled with its name, so that it is found first."
     index, page = site / "search.json", (site / "api.html").read_text(encoding="utf-8")
     entries = [e for e in json.loads(index.read_text(encoding="utf-8")) if not e["href"].startswith("api.html")]
-    for entry in entries:
-        if entry["section"] == entry["title"]:  # it would match twice over, as only an API entry should
-            entry["section"] = ""
     for name, body in re.findall(r'<section id="(\w+)" class="level3">(.*?)</section>', page, re.DOTALL):
         text, href = " ".join(html.unescape(re.sub(r"<[^>]*>", "", body)).split()), f"api.html#{name}"
-        entries.append({"objectID": href, "href": href, "title": name, "section": name, "text": text})
+        entry = {"objectID": href, "href": href, "title": name, "section": name, "text": text}
+        entries.insert(0, entry)  # of two exact matches, the earlier wins
     index.write_text(json.dumps(entries), encoding="utf-8")
 
 
