@@ -14,7 +14,6 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from joblib import Memory
@@ -182,24 +181,27 @@ def accuracy(folder: Path, cache: Memory) -> dict:
     return {"sets": sets, "tables": tables}
 
 
-def timed(function: Callable, *args: object) -> tuple[float, Any]:
-    start, result = time.perf_counter(), function(*args)
-    return round(time.perf_counter() - start, 2), result
+def timed(function: Callable, *args: object) -> float:
+    start = time.perf_counter()
+    function(*args)
+    return round(time.perf_counter() - start, 2)
 
 
-def timing(folder: Path) -> Iterator[dict]:
+def timing(folder: Path, cache: Memory) -> Iterator[dict]:
+    "The SVC's search is timed only where it might be the quicker peer: where one fit alone beats the regression."
     AnchorClassifier().fit(*datasets.load_wine(return_X_y=True))  # start PyTorch's threads
     for name, title in list(SETS.items())[:3]:
-        x, y, _, _ = load(folder / f"{name}.npz")
-        scaled, one_row = centred(x, x[:1])
-        search, (_, settings) = timed(svc, scaled, one_row, y)
-        yield {
+        x, y, test_x, _ = load(folder / f"{name}.npz")
+        x_scaled, test_scaled = centred(x, test_x)
+        _, settings = cache.cache(svc)(x_scaled, test_scaled, y)
+        row = {
             "name": title,
-            "rows": len(y),
-            "anchors": timed(AnchorClassifier().fit, x, y)[0],
-            "regression": timed(tuned_regression().fit, scaled, y)[0],
-            "svc": search,
-            "svc_one_fit": timed(SVC(**settings).fit, scaled, y)[0],
+            "anchors": timed(AnchorClassifier().fit, x, y),
+            "regression": timed(tuned_regression().fit, x_scaled, y),
+            "svc_one_fit": timed(SVC(**settings).fit, x_scaled, y),
+        }
+        yield row | {
+            "svc": timed(svc, x_scaled, test_scaled[:1], y) if row["svc_one_fit"] < row["regression"] else None
         }
 
 
@@ -211,7 +213,7 @@ def scaling(rows: int, classes: int) -> dict:
     for start in range(0, len(y), 1000):
         x[start : start + 1000] += centres[y[start : start + 1000]]
     model, before = AnchorClassifier(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    taken, _ = timed(model.fit, x[:rows], y[:rows])
+    taken = timed(model.fit, x[:rows], y[:rows])
     extra = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024 / 1e9  # Linux counts in KiB
     right = model.score(x[rows:], y[rows:])
     return {"rows": rows, "classes": classes, "seconds": taken, "extra_gb": round(extra, 2), "accuracy": right}
@@ -220,14 +222,16 @@ def scaling(rows: int, classes: int) -> dict:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("part", choices=["accuracy", "timing", "scaling"])
-    parser.add_argument("features", type=Path, nargs="?", default=Path("features"))
+    parser.add_argument("features", type=Path, nargs="?")
     args = parser.parse_args()
     command = f"python benchmarks/anchor_head.py {args.part}"
+    cache = Memory(args.features and args.features / "peers", verbose=0)
+    if args.part != "scaling" and not args.features:
+        parser.error(f"{args.part} needs the folder of features")
     if args.part == "accuracy":
-        results = accuracy(args.features, Memory(args.features / "peers", verbose=0))
-        record("anchor_head_accuracy", command + " FEATURES", **results)
+        record("anchor_head_accuracy", command + " FEATURES", **accuracy(args.features, cache))
     elif args.part == "timing":
-        record("anchor_head_timing", command + " FEATURES", rows=list(timing(args.features)))
+        record("anchor_head_timing", command + " FEATURES", rows=list(timing(args.features, cache)))
     else:
         with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
             rows = list(pool.map(scaling, [62_500, 250_000, 1_000_000, 50_000], [100, 100, 100, 5000]))
