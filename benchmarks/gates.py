@@ -168,11 +168,12 @@ def tune_and_test(run: Callable[[float, int], dict], rates: Sequence[float], tun
     return results
 
 
-def write(name: str, results: dict, packages: Sequence[str] = ("torch",)) -> None:
+def write(name: str, results: dict, packages: Sequence[str] = ("torch",), arguments: str = "") -> None:
     "Record `results` to five significant digits."
     rounded = json.loads(json.dumps(results), parse_float=lambda text: float(f"{float(text):.5g}"))
     versions = {"python": platform.python_version()} | {package: version(package) for package in packages}
-    record(name, f"python benchmarks/{name}.py", versions=versions, cpu_seconds=round(time.process_time()), **rounded)
+    about = {"versions": versions, "cpu_seconds": round(time.process_time())}
+    record(name, f"python benchmarks/{name}.py {arguments}".strip(), **about | rounded)
 
 
 def main() -> None:

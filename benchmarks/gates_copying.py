@@ -194,7 +194,8 @@ def main() -> None:
         for split, t in read_text().items()
     }
     results = {"rates": RATES, "best": best, "step": list(range(EVERY, STEPS + 1, EVERY)), "text": text}
-    write("gates_copying", results | {"trials": trials})
+    results |= {"cpu_seconds": round(sum(trial["cpu_seconds"] for trial in trials)), "trials": trials}
+    write("gates_copying", results, arguments="CACHE")
 
 
 if __name__ == "__main__":
