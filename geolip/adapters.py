@@ -194,10 +194,12 @@ class _GatedLoraModel(LoraModel):
 def _gated_layers(model: nn.Module) -> list[_GatedLinear]:
     return [module for module in model.modules() if isinstance(module, _GatedLinear)]
 
-# %% ../nbs/internals/gates/adapters.ipynb #c39ed4a3
+# %% ../nbs/internals/gates/adapters.ipynb #bc129083
 def _check_lora(model: object) -> None:
     if not isinstance(model, PeftModel) or type(model.base_model) not in (LoraModel, _GatedLoraModel):
         raise ValueError("model must be a LoRA model, as made by peft.get_peft_model(base, LoraConfig(...))")
+    if not any(isinstance(module, lora.LoraLayer) for module in model.modules()):
+        raise ValueError("the model has no LoRA layers left: call this before merge_and_unload or unload")
 
 
 def _layers_to_gate(model: PeftModel, adapter: str) -> dict[str, Any]:

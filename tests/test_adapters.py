@@ -278,6 +278,15 @@ def test_a_plain_adapter_gives_the_same_logits_and_the_model_is_untouched(tmp_pa
     assert_same(logits(load_gated_lora(base(), tmp_path / "gated")), logits(model))
 
 
+@pytest.mark.parametrize("unload", ["merge_and_unload", "unload"])
+def test_a_plain_adapter_is_refused_once_the_lora_layers_are_gone(tmp_path, unload):
+    model = gated(0.0)
+    getattr(model, unload)()
+    with pytest.raises(ValueError, match="no LoRA layers left"):
+        save_plain_lora(model, tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_plain_adapter_is_refused_where_gates_would_be_lost(tmp_path):
     model = gated("peak")
     model.add_adapter("constant", config())
