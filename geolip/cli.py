@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 import geolip
 from .messages import log, plain, say
 
-# %% ../nbs/internals/cli.ipynb #f62bead4
+# %% ../nbs/internals/cli.ipynb #1772cbc3
 def _percent(share: float | None) -> str:
     return "n/a" if share is None else f"{share:.1%}"
 
@@ -28,18 +28,17 @@ def _short(name: str) -> str:
     return name.removeprefix(os.getcwd() + os.sep)
 
 
-def _write_csv(path: str, rows: Iterable[dict[str, Any]]) -> None:
+def _write_csv(path: str, rows: Iterable[dict[str, Any]], columns: Sequence[str]) -> None:
     from geolip.data.tables import write_table
 
     if path != "-" and os.path.exists(path):
         raise FileExistsError(f"{path} exists already: choose another name, or delete it")
-    write_table(sys.stdout if path == "-" else path, rows)
+    write_table(sys.stdout if path == "-" else path, rows, columns)
 
 
 def _conclude(run: Any, out: str) -> None:
-    kind = "cross-validated" if run.cross_validated else "held-out"
     if os.environ.get("RANK", "0") == "0":
-        say(f"{_percent(run.history[-1]['accuracy'])} {kind} accuracy; the run is in {out}")
+        say(f"{run._last_score()}; the run is in {out}")
 
 
 def _train(**options: Any) -> None:
@@ -57,7 +56,7 @@ def _update(run: str, device: str | None = None, **options: Any) -> None:
 def _evaluate(run: str, device: str | None = None, as_json: bool = False, csv: str | None = None, **data: Any) -> None:
     scores = geolip.load(run, device=device).evaluate(**data | ({"mistakes": True} if csv else {}))
     if csv:
-        _write_csv(csv, scores.pop("mistakes"))
+        _write_csv(csv, scores.pop("mistakes"), ("path", "label", "answer", "probability"))
     if as_json:
         print(json.dumps(scores))
     elif csv != "-":
@@ -94,8 +93,7 @@ def _predict(
     skipped: list[Any] = []
     answers = geolip.load(run, device=device).stream(paths, top, skipped)
     if csv:
-        columns = ("path", "label", "probability", "familiarity", "unfamiliar", "similar", "error")
-        _write_csv(csv, ({key: answer[key] for key in columns} for answer in answers))
+        _write_csv(csv, answers, ("path", "label", "probability", "familiarity", "unfamiliar", "similar", "error"))
     for answer in answers:
         say(json.dumps(answer) if as_json else _answer_line(answer))
     if skipped:

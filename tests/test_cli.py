@@ -169,3 +169,15 @@ def test_help_does_not_load_torch():
     )
     assert done.returncode == 0 and "--recipe" in done.stdout
     assert "torch" not in done.stderr
+
+
+def test_a_run_with_no_mistakes_that_loses_its_metrics_and_then_its_data(cli, tmp_path):
+    np.savez("rows.npz", x=np.repeat(np.eye(2), 10, 0) + np.arange(20)[:, None] / 99, y=np.repeat([0, 1], 10))
+    assert cli("train", "rows.npz", "--out", "run")[0] == 0
+    assert cli("evaluate", "run", "--csv")[1] == "path,label,answer,probability\n"
+    assert "--resume" not in cli("update", "run", "rows.npz", "--out", "run")[2]
+    (tmp_path / "run/metrics.jsonl").unlink()
+    assert cli("train", "--out", "run", "--resume")[:2] == (0, "no recorded score; the run is in run\n")
+    shutil.move("rows.npz", "moved.npz")
+    assert "has moved, name the data" in cli("evaluate", "run")[2]
+    assert cli("evaluate", "run", "moved.npz")[0] == 0

@@ -91,13 +91,14 @@ def test_an_update_learns_a_class_without_the_old_data_and_leaves_the_old_run(tm
     assert new.update(clusters([71], 1)).labels == [0, 1, 2, 3, 4, 70, 71]
 
 
-def test_samples_given_again_count_once_keep_their_side_and_take_their_new_label():
+def test_samples_given_again_count_once_keep_their_side_and_take_their_new_label(caplog):
     x, y = clusters(range(3), 20)
     run = geolip.fit((x, y), **QUIET)
     held = run.features[1].names
     run.update((x, np.where(y == 2, 5, y)))
-    assert (len(run.features[0]), run.features[1].names) == (48, held)
+    assert (len(run.features[0]), run.features[1].names) == (48, [f"update 1: {name}" for name in held])
     assert set(column(run.predict(x[y == 2]), "label")) == {5}
+    assert "60 sample(s) were in the run already" in caplog.text
 
 
 def test_an_update_leaves_a_trained_backbone_as_it_is(stripes):
@@ -122,3 +123,25 @@ def test_an_update_that_cannot_be_made_says_why_and_changes_nothing(tmp_path):
     assert geolip.load(tmp_path).predict(x) == answers
     with pytest.raises(FileNotFoundError, match=r"features\.npz"):
         geolip.load(tmp_path).update((x, y))
+
+
+def test_an_update_tells_its_rows_from_the_first_and_names_classes_that_its_score_misses(caplog):
+    first, more = clusters(range(2), 20), clusters([2], 10)
+    run = geolip.fit(first, holdout=0, **QUIET)
+    run.update(more, holdout=0.3)
+    assert "too small to score, with fewer than 3 samples scored: '0', '1'" in caplog.text
+    assert run.predict(first[0][0])[0]["similar"][0] == "x[0]"
+    assert all(name.startswith("update 1: x[") for name in run.predict(more[0][0])[0]["similar"])
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"), [([1, 2], "a", "type int"), ([False, True], 2, "type bool"), (["a", "b"], 7, "number 7")]
+)
+def test_a_new_class_has_the_type_of_the_old(old, new, message):
+    run = geolip.fit((clusters(range(2), 5)[0], np.repeat(old, 5)), **QUIET)
+    with pytest.raises(ValueError, match=message):
+        run.update((clusters([2], 5)[0], [new] * 5))
+
+
+def test_a_score_on_the_training_rows_is_called_so():
+    assert "100.0% training accuracy" in repr(geolip.fit(clusters(range(3), 1), **QUIET))

@@ -114,8 +114,21 @@ def test_paths_with_labels_keep_their_type(labels, tmp_path):
 
 def test_written_names_stay_text(tmp_path):
     names = ["=1+1", "+a", "-a", "@a", '猫, "b"\nc', "-1"]
-    write_table(tmp_path / "a.csv", ({"label": name, "angle": -0.5, "error": None} for name in names))
+    columns = ["label", "angle", "error"]
+    write_table(tmp_path / "a.csv", ({"label": name, "angle": -0.5, "error": None} for name in names), columns)
     with open(tmp_path / "a.csv", encoding="utf-8-sig", newline="") as file:
         header, *rows = csv.reader(file)
     assert header == ["label", "angle", "error"]
     assert rows == [[name, "-0.5", ""] for name in ["'=1+1", "'+a", "'-a", "'@a", *names[4:]]]
+
+
+@pytest.mark.parametrize("home", ["/kaggle/input/beetles/", "C:\\Users\\me\\"])
+def test_full_paths_from_another_machine_are_matched_by_their_end(home, tmp_path):
+    pictures(tmp_path / "train")
+    assert read(tmp_path, PLAIN.replace("\n0", f"\n{home}train/0")) == LABELS
+    with pytest.raises(ValueError, match="names no picture"):
+        read(tmp_path, PLAIN.replace("\n0", f"\n{home}test/0"))
+
+
+def test_excels_errors_are_no_labels(tmp_path):
+    assert read(pictures(tmp_path), "id,label\n1,#VALUE!\n2,#REF!\n3,#NAME?\n10,#1\n") == {"010.jpg": "#1"}

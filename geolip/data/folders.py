@@ -61,7 +61,7 @@ def find_files(folder: str | os.PathLike[str], roots: Collection[Path] = ()) -> 
     (folders, files), roots = _entries(os.fspath(folder)), [*roots, Path(folder).resolve()]
     return files + [path for below in folders if not _leads_back(below, roots) for path in find_files(below, roots)]
 
-# %% ../../nbs/internals/data/folders.ipynb #2d10ccdb
+# %% ../../nbs/internals/data/folders.ipynb #97819505
 _ROLES = {"train": "train|training", "val": "val|valid|validation", "test": "test|testing"}
 
 
@@ -136,5 +136,6 @@ def list_folder(folder: str | os.PathLike[str], classes: Collection[str] = ()) -
     parts = _part_folders(os.fspath(folder), classes)
     roots = [Path(part).resolve() for part in parts if part]
     if not any(found := [_classes(part, roots) if part else {} for part in parts]):
-        raise ValueError(f"no class folders with images in {folder}; expected, say, cats/1.jpg and dogs/1.jpg")
+        way_out = "give the folder that holds cats/1.jpg and dogs/1.jpg, say, or a spreadsheet of labels"
+        raise ValueError(f"no class folders with images in {folder}; {way_out}")
     return found

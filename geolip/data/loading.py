@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Data', 'load_data', 'load_labelled']
 
-# %% ../../nbs/internals/data/loading.ipynb #09ea8433
+# %% ../../nbs/internals/data/loading.ipynb #f8f15253
 import hashlib
 import json
 import math
@@ -22,7 +22,7 @@ from .copies import Marks, find_copies, sample_hashes
 from .datasets import read_dataset
 from .decoding import read_files, read_training_files
 from .images import open_image
-from .labels import Part, are_numbers, canonical, check_known, class_list, encode_labels
+from .labels import Part, are_numbers, canonical, check_known, class_list, encode_labels, listing
 from .measuring import with_range, with_statistics
 from .preprocessing import Preprocessing
 from .record import SampleRecord, digest
@@ -163,7 +163,7 @@ def _fingerprint(parts: Sequence[Part], classes: list[str]) -> str:
             digest.update(np.ascontiguousarray(batch).data)
     return digest.hexdigest()
 
-# %% ../../nbs/internals/data/loading.ipynb #d64883c6
+# %% ../../nbs/internals/data/loading.ipynb #6ce5c4b8
 def _as_size(image_size: Any, preprocessing: Preprocessing | None) -> Any:
     if image_size is None:
         return None
@@ -179,12 +179,17 @@ def _classes(part: Part, known: Sequence[Any], numbered: bool) -> tuple[list[str
     "The classes' names, their values, and whether they are numbered."
     old, names = [name if isinstance(name, str) else str(int(name)) for name in known], class_list(part)
     if not known and len(np.unique(part.labels)) < 2:
-        raise ValueError(f"training needs at least two classes, but the data has a single class, {names[0]!r}")
+        hint = "; if its labels are in a spreadsheet, give that file" * (names[0].lower() == "train")
+        raise ValueError(f"training needs at least two classes, but the data has a single class, {names[0]!r}{hint}")
     if known and part.labels.dtype.kind != "U":  # positions in the run's list, or its numbers
+        if not numbered and (odd := [name for name in names if not 0 <= int(name) < len(old)]):
+            raise ValueError(f"this run's classes have names, so a new class needs one too; got the number {odd[0]}")
         names = [name for name in names if numbered and int(name) not in map(int, old)]
     new = names if not known else [name for name in names if name not in {canonical(name) for name in old}]
     numbered = are_numbers(old + new) and (numbered if known else not part.indexed)
     kind = type(known[0]) if known else part.kind
+    if known and new and kind is not str and (kind is bool or not numbered):
+        raise ValueError(f"this run's labels are of type {kind.__name__}, so {listing(new)} cannot join them")
     values = [name if kind is str or not numbered else kind(int(name)) for name in new]
     return old + new, [*known, *values], numbered
 

@@ -21,11 +21,12 @@ from .folders import NOTES, find_files
 from .labels import canonical, listing
 from ..messages import log
 
-# %% ../../nbs/internals/data/tables.ipynb #637fa29b
+# %% ../../nbs/internals/data/tables.ipynb #9318cccf
 TABLES = (".csv", ".tsv", ".txt")
 _ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252", "cp1250"]
 _ENCODINGS += ["cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp874", "cp932", "cp949", "gb18030", "big5"]
 _FORMULA = r"[=+\-@\t\r]"
+_NO_LABEL = r"|nan|#(n/a|value!|ref!|name\?|num!|null!|div/0!)"  # with Excel's errors
 _LABEL = r"(class|label|category|target)(es|s|[ _]?name)?"
 
 
@@ -66,6 +67,9 @@ def _finder(root: Path, nested: bool) -> Callable[[str], list[str]]:
 
     def find(cell: str) -> list[str]:
         name, folder = Path(cell.replace("\\", "/")), root
+        if re.match("/|[A-Za-z]:/", name.as_posix()) and not os.path.isdir(name.parent):  # from another machine
+            tails = ("/".join(name.parts[k:]) for k in range(1, len(name.parts) - 1))
+            return next(filter(None, map(find, tails)), [])
         for step in name.parent.parts:
             folder = Path(index(folder, False).get(_key(step), [folder / step])[0] if step[0] != "/" else step)
         found = [path for path in index(folder, False).get(_key(name.name), []) if os.path.isfile(path)]
@@ -74,7 +78,7 @@ def _finder(root: Path, nested: bool) -> Callable[[str], list[str]]:
 
     return find
 
-# %% ../../nbs/internals/data/tables.ipynb #bcd015c6
+# %% ../../nbs/internals/data/tables.ipynb #73b8fa1e
 def _column(what: str, chosen: str | None, names: list[str], candidates: list[int]) -> int:
     if chosen is not None:
         candidates = [k for k, name in enumerate(names) if _key(name) == _key(str(chosen).strip())]
@@ -128,7 +132,7 @@ def read_table(
     except (ValueError, csv.Error) as error:
         raise ValueError(f"{path}: {error}") from None
     pairs = [(row[file], canonical(row[label])) for row in rows[start:] if row[file]]
-    if blank := {pair for pair in pairs if pair[1].lower() in ("", "nan", "#n/a")}:
+    if blank := {pair for pair in pairs if re.fullmatch(_NO_LABEL, pair[1].lower())}:
         log.warning("left out %d row(s) of %s with no label, such as %s", len(blank), path, min(blank)[0])
     if all(re.fullmatch(r"-?[0-9]+(\.0+)?", name) for _, name in set(pairs) - blank):  # pandas writes 1.0 beside NaN
         pairs = [(cell, name.partition(".")[0]) for cell, name in pairs]
@@ -148,18 +152,16 @@ def read_table(
         raise ValueError(f"{path}: no row has a label")
     return labels
 
-# %% ../../nbs/internals/data/tables.ipynb #b07302c2
+# %% ../../nbs/internals/data/tables.ipynb #9db4cc77
 def _cell(value: Any) -> Any:
     value = "; ".join(map(str, value)) if isinstance(value, list | tuple) else value
     return f"'{value}" if isinstance(value, str) and re.match(rf"(?!-[0-9.]+\Z){_FORMULA}", value) else value
 
 
-def write_table(out: Any, rows: Iterable[Mapping[str, Any]]) -> None:
-    "Write `rows` as CSV to a path or an open text file. The first row's keys name the columns."
-    is_path, writer = isinstance(out, str | os.PathLike), None
+def write_table(out: Any, rows: Iterable[Mapping[str, Any]], columns: Collection[str]) -> None:
+    "Write these `columns` of `rows` as CSV, to a path or an open text file."
+    is_path = isinstance(out, str | os.PathLike)
     with open(out, "w", newline="", encoding="utf-8-sig", errors="replace") if is_path else nullcontext(out) as file:
-        for row in rows:
-            if writer is None:
-                writer = csv.DictWriter(file, list(row), lineterminator="\r\n" if is_path else "\n")
-                writer.writeheader()
-            writer.writerow({key: _cell(value) for key, value in row.items()})
+        writer = csv.writer(file, lineterminator="\r\n" if is_path else "\n")
+        writer.writerow(columns)
+        writer.writerows([_cell(row[key]) for key in columns] for row in rows)

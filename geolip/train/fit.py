@@ -39,7 +39,7 @@ from .solving import feature_split
 from .storage import as_path
 from .trainer import Trainer
 
-# %% ../../nbs/internals/train/fit.ipynb #ee4c52be
+# %% ../../nbs/internals/train/fit.ipynb #22c6356c
 def _start_from_frozen(model: Classifier, train: Split, settings: Settings, progress: bool) -> None:
     "Fit the neck to a pretrained backbone's features. Before fine-tuning, train the head on them too."
     warm = settings.fine_tune and settings.chosen_recipe().fine_tune_from is not None and settings.gate == "cold"
@@ -140,7 +140,7 @@ def _resumes(folder: Path | None, data: Any, resume: bool) -> bool:
         return True
     if resume and data is None:
         raise FileNotFoundError(f"there is no run to resume in {folder}: start one without --resume")
-    check_vacant(folder)
+    check_vacant(folder, resumable=True)
     inside = isinstance(data, str | Path) and folder.resolve().is_relative_to(as_path(data).resolve())
     if inside and any(folder.glob("[!.]*")):  # a run folder does not count as data, so this would hide a class
         raise FileExistsError(f"{folder} is part of the data: write the run to a new folder")

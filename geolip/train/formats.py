@@ -20,19 +20,19 @@ from ..data.preprocessing import Preprocessing
 from ..messages import log
 from .storage import load_state
 
-# %% ../../nbs/internals/train/formats.ipynb #4fd89a49
+# %% ../../nbs/internals/train/formats.ipynb #d0329c10
 FORMAT_VERSION = 3
 CONFIG, WEIGHTS, CHECKPOINT = "config.json", "model.safetensors", "checkpoint.safetensors"
 METRICS, CURVES, GATES, SEEN = "metrics.jsonl", "curves.png", "gates.json", "seen.safetensors"
 SIMILAR, FEATURES = "similar.json", "features.npz"
 
 
-def check_vacant(folder: Path) -> None:
+def check_vacant(folder: Path, resumable: bool = False) -> None:
     "Raise `FileExistsError` if writing a run to `folder` would overwrite anything."
     if folder.is_file():
         raise FileExistsError(f"{folder} is a file, and a run needs a folder")
     if (folder / CONFIG).is_file() and b'"format_version"' in (folder / CONFIG).read_bytes():
-        way_out = "choose another folder, or continue this run with --resume (resume=True)"
+        way_out = "choose another folder" + ", or continue this run with --resume (resume=True)" * resumable
         raise FileExistsError(f"{folder} already holds a run: {way_out}")
     for name in (CONFIG, WEIGHTS, CHECKPOINT, METRICS, CURVES, GATES, SEEN, SIMILAR, FEATURES):
         if (folder / name).exists():

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['describe', 'epoch_line', 'plot_curves']
 
-# %% ../../nbs/internals/train/progress.ipynb #d412972d
+# %% ../../nbs/internals/train/progress.ipynb #62305c5f
 from collections.abc import Mapping, Sequence
 from io import BytesIO
 from typing import Any
@@ -14,25 +14,23 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from ..data.labels import listing
 from ..data.loading import Data
 from ..messages import say
+from .evaluation import too_small
 
-# %% ../../nbs/internals/train/progress.ipynb #eb8315b5
+# %% ../../nbs/internals/train/progress.ipynb #b672de87
 _DOMAINS = ("external", "geometric", "internal")
 
 
 def describe(data: Data) -> None:
     "Print the size of the data, and name the classes whose score would mean little."
     train, val, classes = data.train, data.val, data.classes
-
-    def listing(names: list[str], most: int) -> str:
-        return ", ".join(map(repr, names[:most])) + ", ..." * (len(names) > most)
-
+    some = listing(classes[:3]) + ", ..." * (len(classes) > 3)
     counts = f"{len(train):,} training and {len(val):,} held-out samples of shape {data.preprocessing.shape}"
-    say(f"{counts}, in {len(classes)} classes ({listing(classes, 3)})")
-    scored = np.bincount((val if len(val) else train).y, minlength=len(classes))
-    if small := [name for name, count in zip(classes, scored, strict=True) if count < 3]:
-        say(f"{len(small)} class(es) are too small to score, with fewer than 3 samples scored: {listing(small, 10)}")
+    say(f"{counts}, in {len(classes)} classes ({some})")
+    if line := too_small(train, val, classes):
+        say(line)
 
 
 def epoch_line(

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Run', 'recorded_source', 'write_config', 'write_weights', 'write_history', 'read_run', 'load']
 
-# %% ../../nbs/internals/train/runs.ipynb #43f481bc
+# %% ../../nbs/internals/train/runs.ipynb #bf7917c3
 import json
 import time
 from collections.abc import Iterator
@@ -22,18 +22,19 @@ from ..data.inputs import read_inputs
 from ..data.loading import load_data, load_labelled
 from ..data.preprocessing import Preprocessing
 from ..data.record import SampleRecord
+from ..data.sources import NAMED_DATA
 from ..data.splits import Split
 from ..messages import log
 from . import formats
 from .backbones import make_backbone
 from .classifier import Classifier, ModelConfig
-from .evaluation import infer, list_mistakes, score, score_classes
+from .evaluation import infer, list_mistakes, score, score_classes, too_small
 from .ranks import pick_device
 from .recipes import Recipe, Settings
 from .solving import held_out_outputs, merged, read_features, solve, write_features
 from .storage import as_path, load_state, save_state, write_text
 
-# %% ../../nbs/internals/train/runs.ipynb #315c3fbc
+# %% ../../nbs/internals/train/runs.ipynb #313a649a
 @dataclass(repr=False, eq=False)
 class Run:
     "A classifier, with its class names and the record of its training."
@@ -53,9 +54,13 @@ class Run:
         self._similar: dict[str, str] = {}
 
     def __repr__(self) -> str:
-        kind = "cross-validated" if self.cross_validated else "held-out"
-        last = f", {self.history[-1]['accuracy']:.1%} {kind} accuracy" if self.history else ""
+        last = f", {self._last_score()}" if self.history else ""
         return f"Run({self.model.config.head} head, {len(self.classes)} classes{last})"
+
+    def _last_score(self) -> str:
+        none_held = self.record is not None and self.record.held is not None and not len(self.record.held.hashes)
+        kind = "cross-validated" if self.cross_validated else "training" if none_held else "held-out"
+        return f"{self.history[-1]['accuracy']:.1%} {kind} accuracy" if self.history else "no recorded score"
 
     @property
     def settings(self) -> Settings:
@@ -187,12 +192,15 @@ class Run:
             preprocessing=self.model.preprocessing, known=self.labels, numbered=self.training["data"]["numbered"],
             record=self.record, data_root=data_root, file_column=file_column, label_column=label_column,
         )  # fmt: skip
-        train, val, record = merged(self.model, kept, new)
+        earlier = self.training.get("updates", [])
+        train, val, record = merged(self.model, kept, new, len(earlier) + 1)
+        if line := too_small(train, val, new.classes):
+            log.warning("%s", line)
         entry = {"epoch": len(self.history) + 1, **self._solve(train, val, new.classes)}
         self.history = [*self.history, entry | {"seconds": time.monotonic() - started}]
         self.labels, self.record = new.label_values, record
         added = {"trained": len(train) - len(kept[0]), "held_out": len(val) - len(kept[1])}
-        self.training = self.training | {"updates": [*self.training.get("updates", []), added]}
+        self.training = self.training | {"updates": [*earlier, added]}
         self.training["data"] = self.training["data"] | {"numbered": new.numbered}
         if out is not None:
             self.save(out)
@@ -211,6 +219,8 @@ def recorded_source(training: dict[str, Any], **given: Any) -> tuple[str | None,
     "The `data` argument that finds a run's training data again, and the options that go with it."
     if (data := training.get("data", {})).get("in_memory", True):
         raise ValueError("this run's data was not read from a file: pass the data as well")
+    if data["source"] not in (None, *NAMED_DATA) and not Path(data["source"]).exists():
+        raise FileNotFoundError(f"this run's data is not at {data['source']}: if either has moved, name the data too")
     stored = {key: data.get(key) for key in ("data_root", "file_column", "label_column")}
     return data["source"], stored | {key: value for key, value in given.items() if value is not None}
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['class_weights', 'feature_split', 'solve', 'held_out_outputs', 'merged', 'write_features', 'read_features']
 
-# %% ../../nbs/internals/train/solving.ipynb #63c5613e
+# %% ../../nbs/internals/train/solving.ipynb #50a923c9
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -20,6 +20,7 @@ from ..checks import check_choice, check_range
 from ..data.loading import Data
 from ..data.record import SampleRecord
 from ..data.splits import Split
+from ..messages import log
 from ..solve import out_of_fold, solve_head
 from .classifier import Classifier
 from .evaluation import extract, infer
@@ -27,7 +28,7 @@ from .formats import from_stored, to_stored
 from .recipes import Settings
 from .storage import atomic
 
-# %% ../../nbs/internals/train/solving.ipynb #5f8d96ef
+# %% ../../nbs/internals/train/solving.ipynb #89605b0c
 def class_weights(settings: Settings, classes: Sequence[str]) -> Any:
     "The `class_weight` of `settings`, by class number where it is given by label."
     if not isinstance(settings.class_weight, Mapping):
@@ -72,22 +73,25 @@ def held_out_outputs(
     return train, infer(model, train.x, extracted=True) | unseen
 
 
-def merged(model: Classifier, kept: tuple[Split, Split], new: Data) -> tuple[Split, Split, SampleRecord]:
-    "The kept features with those of `new`, and their record. A sample that is given again counts once, as given last."
+def merged(model: Classifier, kept: tuple[Split, Split], new: Data, number: int) -> tuple[Split, Split, SampleRecord]:
+    "The kept features with those of update `number`, and their record. A sample given again counts as given last."
     record: Any = new.record  # the old samples, and then the new
     n_train, n_held = len(record.train.hashes) - len(new.train), len(record.held.hashes) - len(new.val)
     new_train = record.train.take(slice(n_train, None))
     again = np.concatenate([new_train.hashes, record.held.hashes[n_held:]])
     stale_train = np.isin(record.train.hashes[:n_train], again)
     stale_held = np.isin(record.held.hashes[:n_held], again) | new_train.has(record.held.take(slice(n_held)))
+    if count := stale_train.sum() + stale_held.sum():
+        log.warning("%d sample(s) were in the run already: they count once, with the labels given now", count)
     splits, marks = [], []
     for old, more, stale, side in zip(
         kept, (new.train, new.val), (stale_train, stale_held), (record.train, record.held), strict=True
     ):
         a: Any = old.take(np.flatnonzero(~stale))
         b: Any = feature_split(model, more)
+        names = a.names + (b.names if more.names else [f"update {number}: {name}" for name in b.names])
         groups = np.concatenate([a.groups, a.groups.max(initial=0) + 1 + np.unique(b.groups, return_inverse=True)[1]])
-        splits.append(Split(np.concatenate([a.x, b.x]), np.concatenate([a.y, b.y]), a.names + b.names, groups=groups))
+        splits.append(Split(np.concatenate([a.x, b.x]), np.concatenate([a.y, b.y]), names, groups=groups))
         marks.append(side.take(np.flatnonzero(np.r_[~stale, np.ones(len(more), bool)])))
     return splits[0], splits[1], replace(record, train=marks[0], held=marks[1])
 
