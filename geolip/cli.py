@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 import geolip
 from .messages import log, plain, say
 
-# %% ../nbs/internals/cli.ipynb #1772cbc3
+# %% ../nbs/internals/cli.ipynb #26a17d78
 def _percent(share: float | None) -> str:
     return "n/a" if share is None else f"{share:.1%}"
 
@@ -54,7 +54,8 @@ def _update(run: str, device: str | None = None, **options: Any) -> None:
 
 
 def _evaluate(run: str, device: str | None = None, as_json: bool = False, csv: str | None = None, **data: Any) -> None:
-    scores = geolip.load(run, device=device).evaluate(**data | ({"mistakes": True} if csv else {}))
+    data["mistakes"] = bool(csv or data.get("mistakes"))
+    scores = geolip.load(run, device=device).evaluate(**data)
     if csv:
         _write_csv(csv, scores.pop("mistakes"), ("path", "label", "answer", "probability"))
     if as_json:
