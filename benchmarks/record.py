@@ -7,6 +7,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import geolip
+
 RESULTS = Path(__file__).parent / "results"
 
 
@@ -20,7 +22,8 @@ def record(name: str, command: str, **results: Any) -> None:
     about = {
         "command": command,
         "hardware": {"processor": processor(), "cores": os.cpu_count(), "system": platform.system()},
-        "versions": {"python": platform.python_version()} | {p: version(p) for p in ("torch", "numpy", "pillow")},
+        "versions": {"python": platform.python_version(), "geolip": geolip.__version__}
+        | {p: version(p) for p in ("torch", "numpy", "pillow")},
     }
     RESULTS.mkdir(exist_ok=True)
     (RESULTS / f"{name}.json").write_text(json.dumps(about | results, indent=1) + "\n")

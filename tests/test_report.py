@@ -386,7 +386,7 @@ def test_rows_are_numbered_as_in_the_users_file_and_kept_features_follow_their_s
     fit("e.npz", "runs/shop/1", progress=False)
     report = inspect("runs/shop/1")
     assert (report.title, inspect(tmp_path / "runs/shop/1").title) == (str(Path("runs/shop/1")), str(Path("shop/1")))
-    assert [entry["path"] for entry in report.mistakes] == ["test_x[43]"]
+    assert [(entry["path"], entry["row"]) for entry in report.mistakes] == [("test_x[43]", 43)]
     assert {entry["path"] for entry in report.labels_to_check[:2]} == {"train_x[43]", "test_x[43]"}
     extra = np.r_[x[499::-1], classes(16, noise=0.2)[:1].astype(np.float32)], np.r_[Y[499::-1], 4]
     assert inspect("runs/shop/1", extra).labels_to_check[0]["path"] == "x[500]"
