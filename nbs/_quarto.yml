@@ -1,5 +1,5 @@
 project:
   type: website
-  resources: [site/*.js, site/*.svg]
+  resources: [site/*.js, site/*.svg, guides/flowers/CREDITS.txt]
 
 metadata-files: [../_quarto.yml, nbdev.yml, sidebar.yml]

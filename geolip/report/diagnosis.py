@@ -225,7 +225,7 @@ def judge(measures: Measures) -> Verdict:
     opening = "Too few rows to judge" if status == "unknown" else f"Looks {status}"
     return Verdict(status, f"{opening}: {reason}.", list(_notes(measures, status)))
 
-# %% ../../nbs/internals/report/diagnosis.ipynb #3323a14d
+# %% ../../nbs/internals/report/diagnosis.ipynb #bd2bb5f3
 def judge_answers(
     labels: np.ndarray,  # `(N,)` class numbers
     answers: np.ndarray,  # `(N,)` the model's
@@ -237,7 +237,8 @@ def judge_answers(
     count, given, hits = (np.bincount(x, minlength=size) for x in (labels, answers, labels[labels == answers]))
     accuracy, chance = hits.sum() / n, count @ given / n**2 if count.max() < n else 1 / size
     missed = [classes[k] for k in np.flatnonzero((count >= 3) & (hits == 0))]
-    notes = [f"Classes with no right answer ({len(missed):,} of {size:,}): {', '.join(missed[:10])}."] if missed else []
+    listing = f"({len(missed):,} of {size:,}): {', '.join(missed[:10])}"
+    notes = [f"Classes with no right answer {listing}. Those with under 3 samples are not counted."] if missed else []
     status, opening = "healthy", "Looks healthy"
     if binom.sf(hits.sum() - 1, n, chance) > 0.01:
         status, opening = (

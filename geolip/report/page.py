@@ -171,7 +171,7 @@ def _describe_rows(title: str, emb: Any, labels: Any, classes: Any, key: str) ->
         report.per_class = [] if answers is None else class_scores(y, answers, values.tolist())
     return _finish(report, _globe(emb, split, values, {}), split, entries, {})
 
-# %% ../../nbs/internals/report/page.ipynb #e8cb2c3b
+# %% ../../nbs/internals/report/page.ipynb #ca136ccc
 def _everything(run: Run, data: Any, where: dict[str, Any]) -> tuple[Split, np.ndarray, np.ndarray]:
     "Every labelled sample, its features, and whether the run trained on it."
     kept, record = run.features, run.record
@@ -217,7 +217,8 @@ def _describe_run(title: str, run: Run, data: Any, where: dict[str, Any]) -> Rep
     if own_familiarity := bool(run.record) and not trained.any():  # the run's own is out of sample, so use that
         for entry, familiarity in zip(entries, all_outputs["familiarity"].tolist(), strict=True):
             entry["familiarity"] = familiarity
-    report.mistakes = list_mistakes(outputs, split, run.labels)
+    rows = {} if split.rows is None else {split.name(i): row for i, row in enumerate(split.rows.tolist())}
+    report.mistakes = [entry | {"row": rows.get(entry["path"])} for entry in list_mistakes(outputs, split, run.labels)]
     report.per_class = class_scores(split.y, answers, run.labels)
     report.run = {"head": head, "classes": run.classes, "accuracy": float(np.mean(answers == split.y)), "kind": kind}
     report.run |= {"epochs": sum("loss" in entry for entry in run.history), "own_familiarity": own_familiarity}
