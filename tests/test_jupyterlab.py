@@ -144,6 +144,8 @@ def test_explorers_redraw_without_errors_and_survive_a_reload(lab, version, scre
             page.mouse.wheel(0, -200)
             scrolled = "([globe, top]) => globe.getBoundingClientRect().y > top + 150"
             page.wait_for_function(scrolled, arg=[globe.element_handle(), top])
-    # The kernel also complains of channels that JupyterLab itself opened. Those have dashes in their ids; ours do not.
-    assert [error for error in errors if not re.search(r"No such comm: \w{8}-", error)] == []
+    # JupyterLab opens a control channel before ipywidgets is imported, and the kernel complains of it by name or by its
+    # id. Those ids have dashes; ours do not.
+    theirs = r"No such comm(: \w{8}-| target registered: jupyter\.widget\.control)"
+    assert [error for error in errors if not re.search(theirs, error)] == []
     assert [fault for fault in faults if fault.startswith(("outside", "exception"))] == []
