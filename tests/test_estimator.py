@@ -69,7 +69,7 @@ def test_a_refused_batch_leaves_the_model_as_it_was():
 
 
 def test_a_weight_for_a_label_that_is_not_there_is_refused():
-    with pytest.raises(ValueError, match="not in y: .'be'"):
+    with pytest.raises(ValueError, match=r"not in y: .'be'"):
         AnchorClassifier(class_weight={"be": 2}).fit(*blobs(["wasp", "bee"], 5))
 
 
