@@ -5,8 +5,10 @@
 # %% auto #0
 __all__ = ['main']
 
-# %% ../nbs/internals/cli.ipynb #ee3a52a9
+# %% ../nbs/internals/cli.ipynb #aeadc16d
 import argparse
+import atexit
+import gc
 import json
 import logging
 import os
@@ -115,7 +117,7 @@ def _inspect(out: str, **options: Any) -> None:
     say(report.verdict)
     say(f"wrote {out}")
 
-# %% ../nbs/internals/cli.ipynb #35226135
+# %% ../nbs/internals/cli.ipynb #dc86d3f0
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"geolip: error: {plain(message)} (see {self.prog} --help)\n")
@@ -198,6 +200,9 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     "Run one command, and return its exit status."
+    if argv is None:  # the process is ours
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
     parser = _parser()
     options, handler = vars(parser.parse_args(argv)), logging.StreamHandler()
     if "csv" in options and "as_json" in options:
