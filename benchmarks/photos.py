@@ -30,8 +30,7 @@ from torchvision.datasets import ImageFolder
 
 import geolip
 from geolip.data.preprocessing import Normalize
-from geolip.train.backbones import make_backbone
-from geolip.train.inference import for_inference, has_bf16
+from geolip.train.backbones import for_inference, has_bf16, make_backbone
 
 RESNET, DINO = "resnet18.a1_in1k", "vit_small_patch14_dinov2.lvd142m"
 CANDIDATES = [

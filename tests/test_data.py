@@ -16,11 +16,10 @@ from hypothesis import strategies as st
 from PIL import Image
 from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset
 
-from geolip.data.copies import sample_hashes
-from geolip.data.inputs import read_inputs
 from geolip.data.loading import load_data, load_labelled
 from geolip.data.preprocessing import Normalize, Preprocessing
-from geolip.data.splits import Split, stratified_split
+from geolip.data.sources import read_inputs
+from geolip.data.splits import Split, sample_hashes, stratified_split
 from geolip.data.store import LazyArray, lazy_rows
 
 RNG = np.random.default_rng(0)

@@ -10,13 +10,12 @@ import pytest
 from PIL import Image
 from torch.utils.data import ConcatDataset, Subset
 
-from geolip.data import decoding, store
-from geolip.data.inputs import read_inputs
+from geolip.data import reading, store
 from geolip.data.labels import Part
 from geolip.data.loading import load_data, load_labelled
 from geolip.data.preprocessing import Preprocessing
-from geolip.data.record import SampleRecord
-from geolip.data.sources import holds_photos
+from geolip.data.sources import holds_photos, read_inputs
+from geolip.data.splits import SampleRecord
 from geolip.data.store import LazyArray, store_array
 
 COLOURS = {"ant": (200, 0, 0), "bee": (0, 200, 0), "cat": (0, 0, 200)}
@@ -76,7 +75,7 @@ def test_validation_folder_that_lacks_a_class(train, held_out, tmp_path):
 
 def test_unknown_class_is_named_before_decoding(tmp_path, monkeypatch):
     fill(tmp_path / "train"), fill(tmp_path / "val", ["ant", "yak"])
-    monkeypatch.setattr(decoding, "decode", None)
+    monkeypatch.setattr(reading, "decode", None)
     with pytest.raises(ValueError, match="unknown class 'yak'"):
         load_data(tmp_path)
     with pytest.raises(ValueError, match="unknown class 'yak'"):
@@ -156,7 +155,7 @@ def test_threads_decode_each_file_once_and_keep_the_order(tmp_path, monkeypatch)
         Image.fromarray(pixels).save(path)
     threads, read = [], Preprocessing.read
     monkeypatch.setattr(Preprocessing, "read", lambda *args: threads.append(threading.get_ident()) or read(*args))
-    part = decoding.read_files(Part(files, np.zeros(len(x))), Preprocessing(x.shape[1:]), [])
+    part = reading.read_files(Part(files, np.zeros(len(x))), Preprocessing(x.shape[1:]), [])
     assert part.names == files and len(threads) == len(files) and threading.get_ident() not in threads
     np.testing.assert_array_equal(part.x, x)
 

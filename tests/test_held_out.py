@@ -6,11 +6,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from geolip.data.copies import find_copies, mark, sample_hashes
 from geolip.data.loading import load_data, load_labelled
 from geolip.data.preprocessing import Preprocessing
-from geolip.data.record import SampleRecord
-from geolip.data.splits import stratified_split
+from geolip.data.splits import SampleRecord, find_copies, mark, sample_hashes, stratified_split
 
 RNG = np.random.default_rng(0)
 PICTURES = np.stack([Image.fromarray(x).resize((48, 48)) for x in RNG.integers(0, 256, (60, 6, 6, 3), np.uint8)])

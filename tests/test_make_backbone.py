@@ -9,9 +9,16 @@ import torch
 import torchvision
 from torch import nn
 
-from geolip.train import inference
-from geolip.train.backbones import DEFAULT_BACKBONE, DEFAULT_SIZE, hub_config, input_size, make_backbone
-from geolip.train.inference import for_inference, has_bf16
+from geolip.train import backbones
+from geolip.train.backbones import (
+    DEFAULT_BACKBONE,
+    DEFAULT_SIZE,
+    for_inference,
+    has_bf16,
+    hub_config,
+    input_size,
+    make_backbone,
+)
 
 
 def tiny_vit(**options):
@@ -107,7 +114,7 @@ assert make_backbone({name!r}, pretrained=False, hub={hub_config(name)!r})[0].nu
 @pytest.mark.parametrize("name", ["resnet10t", "mobilenetv3_small_050", "vit_tiny_patch16_224"])
 @pytest.mark.parametrize("bf16", [False, True])
 def test_quick_features_are_the_modules_whatever_the_batch(name, bf16, monkeypatch):
-    monkeypatch.setattr(inference, "has_bf16", lambda device: bf16)
+    monkeypatch.setattr(backbones, "has_bf16", lambda device: bf16)
     module, x = make_backbone(name, (64, 64), pretrained=False)[0], torch.randn(5, 3, 64, 64)
     module(x)
     before = {key: value.clone() for key, value in module.state_dict().items()}
@@ -131,7 +138,7 @@ def test_a_change_that_alters_the_features_is_not_made(monkeypatch):
             y = self.conv(x + 1000)  # bfloat16 would lose x
             return self.norm(y) + y - 4 * self.conv(0 * x + 1000)  # and folding would change the second y
 
-    monkeypatch.setattr(inference, "has_bf16", lambda device: True)
+    monkeypatch.setattr(backbones, "has_bf16", lambda device: True)
     module, x = Awkward().eval(), torch.randn(2, 3, 8, 8)
     torch.testing.assert_close(for_inference(module, "cpu")(x), module(x).mean((2, 3)), atol=1e-2, rtol=0)
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Data', 'load_data', 'load_labelled']
 
-# %% ../../nbs/internals/data/loading.ipynb #f8f15253
+# %% ../../nbs/internals/data/loading.ipynb #ceff4a21
 import hashlib
 import json
 import math
@@ -18,20 +18,16 @@ from typing import Any
 import numpy as np
 
 from ..checks import check_choice, check_count, check_range
-from .copies import Marks, find_copies, sample_hashes
-from .datasets import read_dataset
-from .decoding import read_files, read_training_files
 from .images import open_image
 from .labels import Part, are_numbers, canonical, check_known, class_list, encode_labels, listing
-from .measuring import with_range, with_statistics
 from .preprocessing import Preprocessing
-from .record import SampleRecord, digest
-from .sources import are_files, open_source
-from .splits import Split, stratified_split
-from .store import LazyArray, check_finite, chunks, lazy_join, store_array
+from .reading import are_files, read_and_plan, read_part, with_statistics
+from .sources import open_source
+from .splits import Marks, SampleRecord, Split, digest, find_copies, sample_hashes, stratified_split
+from .store import LazyArray, chunks, lazy_join, store_array
 from ..messages import log
 
-# %% ../../nbs/internals/data/loading.ipynb #83bae82f
+# %% ../../nbs/internals/data/loading.ipynb #5b159633
 @dataclass(frozen=True, eq=False)
 class Data:
     "Everything that training needs to know about its data."
@@ -45,31 +41,6 @@ class Data:
     numbered: bool  # The labels were numbers, so a bare integer names a class and is no position
     label_values: list[Any]  # The classes, in the type in which the labels were given
     record: SampleRecord
-
-
-def _read(part: Any, to: Preprocessing, skipped: list[tuple[str, str]]) -> Part:
-    if are_files(part):
-        return read_files(part, to, skipped)
-    return part if isinstance(part, Part) else read_dataset(part, to)[0]
-
-
-def _read_and_plan(part: Any, to: Any, size: Any, crop: Any, skipped: list[Any]) -> tuple[Part, Preprocessing]:
-    "A new run's training part, and its preprocessing but for the mean and deviation."
-    if are_files(part):
-        return read_training_files(part, to, size, crop, skipped)
-    if not isinstance(part, Part):
-        part, size = read_dataset(part, to, size, crop)
-    if (x := part.x).ndim == 2:
-        if size or crop:
-            raise ValueError(f"image_size and crop do not apply to rows of features; the data has shape {x.shape}")
-        dtype = "float32" if np.can_cast(x.dtype, "float32") else "float64"
-        return part, to or Preprocessing(x.shape[1:], std=(0,), dtype=dtype)
-    zoom = math.ceil(8 / min(x.shape[1:3]))
-    to = to or Preprocessing((*(size or (x.shape[1] * zoom, x.shape[2] * zoom)), x.shape[3]), crop=crop)
-    if x.dtype == np.uint8 or to.pixel_range or to.legacy or not to.is_image:
-        return part, to
-    check_finite(x)
-    return part, with_range(to, chunks(x))
 
 
 def _grows(x: Any, to: Preprocessing) -> bool:
@@ -163,7 +134,7 @@ def _fingerprint(parts: Sequence[Part], classes: list[str]) -> str:
             digest.update(np.ascontiguousarray(batch).data)
     return digest.hexdigest()
 
-# %% ../../nbs/internals/data/loading.ipynb #6ce5c4b8
+# %% ../../nbs/internals/data/loading.ipynb #476a10ca
 def _as_size(image_size: Any, preprocessing: Preprocessing | None) -> Any:
     if image_size is None:
         return None
@@ -227,11 +198,11 @@ def load_data(
         holdout = None
 
     settled = to is not None and (record is not None or known)
-    part, to = (_read(part, to, skipped), to) if settled else _read_and_plan(part, to, size, crop, skipped)
+    part, to = (read_part(part, to, skipped), to) if settled else read_and_plan(part, to, size, crop, skipped)
     classes, values, numbered = _classes(part, known, are_numbers(names) if numbered is None else numbered)
     train, given, parts = _split(part, to, classes, numbered), None, [part]
     if held_out is not None:
-        parts.append(held_out := _read(held_out, to, skipped))
+        parts.append(held_out := read_part(held_out, to, skipped))
         if held_out.labels.dtype.kind != part.labels.dtype.kind and not (part.classes or numbered):
             raise ValueError("one part has strings for labels and the other integers; add classes to match them")
         to = to if preprocessing else with_statistics(to, train.x)  # to notice rows on another scale
@@ -246,7 +217,7 @@ def load_data(
     to = to if preprocessing or (given and len(train) == len(part.x)) else with_statistics(to, train.x)
     return Data(train, val, classes, to, skipped, _fingerprint(parts, classes), numbered, values, record)
 
-# %% ../../nbs/internals/data/loading.ipynb #37901259
+# %% ../../nbs/internals/data/loading.ipynb #3c1044c0
 def load_labelled(
     source: Any,  # As for `load_data`
     classes: Sequence[str],  # The run's classes
@@ -272,7 +243,9 @@ def load_labelled(
     def load(one: Any) -> Split:
         if are_files(one):
             encode_labels(one.labels, classes, numbered)  # an unknown class shows before the slow step
-        return _split(_read(one, preprocessing, [] if skipped is None else skipped), preprocessing, classes, numbered)
+        return _split(
+            read_part(one, preprocessing, [] if skipped is None else skipped), preprocessing, classes, numbered
+        )
 
     split = load(train if held_out is None else held_out)
     if part == "all":

@@ -23,9 +23,8 @@ import plotly.graph_objects as go
 import torch
 from torch import Tensor
 
-from ..data.arrays import array_parts, open_arrays, pick_samples
-from ..data.copies import find_copies, sample_hashes
-from ..data.splits import Split
+from ..data.sources import array_parts, open_arrays, pick_samples
+from ..data.splits import Split, find_copies, sample_hashes
 from ..measures import as_rows
 from . import panels
 from .diagnosis import Measures, judge, judge_answers, measure_embedding

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['batches', 'extractor', 'extract', 'infer', 'score', 'score_classes', 'too_small', 'list_mistakes']
 
-# %% ../../nbs/internals/train/evaluation.ipynb #eb75f656
+# %% ../../nbs/internals/train/evaluation.ipynb #8ac2b031
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -23,8 +23,8 @@ from ..data.store import store_array
 from ..measures import cv_metric, effective_rank, mean_pairwise_angle
 from ..neighbours import knn_accuracy
 from ..sphere import angle, normalize
+from .backbones import for_inference
 from .classifier import Classifier
-from .inference import for_inference
 
 # %% ../../nbs/internals/train/evaluation.ipynb #c66c199d
 _QUICK: WeakKeyDictionary[nn.Module, tuple[Any, Callable[[Tensor], Tensor]]] = WeakKeyDictionary()

@@ -18,12 +18,10 @@ from torch import Tensor, nn
 
 from ..anchor_head import AnchorHead
 from ..checks import check_count
-from ..data.inputs import read_inputs
 from ..data.loading import load_data, load_labelled
 from ..data.preprocessing import Preprocessing
-from ..data.record import SampleRecord
-from ..data.sources import NAMED_DATA
-from ..data.splits import Split
+from ..data.sources import NAMED_DATA, read_inputs
+from ..data.splits import SampleRecord, Split
 from ..messages import log
 from . import formats
 from .backbones import make_backbone

@@ -19,8 +19,8 @@ from torch import nn
 from ..data.augment import transformed
 from ..data.loading import Data, load_data
 from ..data.preprocessing import Normalize, Preprocessing
-from ..data.record import SampleRecord
 from ..data.sources import NAMED_DATA, holds_photos
+from ..data.splits import SampleRecord
 from ..messages import log
 from ..module_tools import pool
 from ..solve import MAX_CLASSES

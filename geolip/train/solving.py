@@ -18,8 +18,7 @@ from torch import Tensor
 
 from ..checks import check_choice, check_range
 from ..data.loading import Data
-from ..data.record import SampleRecord
-from ..data.splits import Split
+from ..data.splits import SampleRecord, Split
 from ..messages import log
 from ..solve import out_of_fold, solve_head
 from .classifier import Classifier

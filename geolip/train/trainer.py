@@ -21,9 +21,9 @@ from ..data.splits import Split
 from ..data.store import lazy_rows
 from ..encoder import BackboneAndHead
 from ..push import AnchorPush, EmbeddingBuffer
+from .backbones import has_bf16
 from .classifier import Classifier
 from .evaluation import infer, score
-from .inference import has_bf16
 from .optimizers import make_optimizers
 from .ranks import Ranks
 from .recipes import Settings
