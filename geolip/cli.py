@@ -20,7 +20,7 @@ from typing import Any, NoReturn
 import geolip
 from .messages import log, plain, say
 
-# %% ../nbs/internals/cli.ipynb #26a17d78
+# %% ../nbs/internals/cli.ipynb #a3b4cc32
 def _percent(share: float | None) -> str:
     return "n/a" if share is None else f"{share:.1%}"
 
@@ -40,7 +40,7 @@ def _write_csv(path: str, rows: Iterable[dict[str, Any]], columns: Sequence[str]
 
 def _conclude(run: Any, out: str) -> None:
     if os.environ.get("RANK", "0") == "0":
-        say(f"{run._last_score()}; the run is in {out}")
+        say(f"{run.last_score}; the run is in {out}")
 
 
 def _train(**options: Any) -> None:

@@ -22,7 +22,7 @@ from .calibration import fit_temperature
 from .checks import check_choice, check_count, check_range
 from .precision import no_autocast
 
-# %% ../nbs/internals/head/solve.ipynb #1403216b
+# %% ../nbs/internals/head/solve.ipynb #a2a7986c
 MAX_CLASSES = 10_000  # each needs an anchor, and memory grows with the square of the anchors
 ClassWeight = str | Mapping[int, float] | None
 
@@ -68,10 +68,8 @@ class _Rows:
 
     def read(self) -> Tensor:
         x = np.asarray(self.x[self.index], np.float32)
-        if not np.isfinite(x).all():
-            raise ValueError(
-                f"row {self.index[~np.isfinite(x).all(1)].min()} holds NaN, infinity or a value beyond float32"
-            )
+        if not (finite := np.isfinite(x).all(1)).all():
+            raise ValueError(f"row {self.index[~finite].min()} holds NaN, infinity or a value beyond float32")
         return torch.from_numpy(x)
 
     def batches(self) -> Iterator["_Rows"]:
@@ -194,7 +192,7 @@ def _choose(rows: _Rows, class_weight: Tensor) -> tuple[bool, float, float]:
     best = _best([s[judged] for s in scores.values()], labels[judged], weights[judged]) if judged.any() else 0
     return list(scores)[best]
 
-# %% ../nbs/internals/head/solve.ipynb #4d15759c
+# %% ../nbs/internals/head/solve.ipynb #740382cf
 def _products(a: Tensor, b: Tensor) -> Tensor:
     "`a @ b.T`."
     if not a.is_cpu:
@@ -212,9 +210,7 @@ def _gap(anchors: Tensor) -> float:
 class _Solver:
     "A head with its anchors placed on `rows`, and the sums from which its weights follow."
 
-    def __init__(
-        self, rows: _Rows, class_weight: Tensor, n_anchors: int, by_column: bool, beta: float, device: Any
-    ) -> None:
+    def __init__(self, rows: _Rows, weights: Tensor, n_anchors: int, by_column: bool, beta: float, device: Any) -> None:
         dim, classes = rows.x.shape[1], rows.by_class()
         sample = rows.sample(min(max(2**23 // dim, 512), 8192))
         sphere = _fit_sphere(sample, by_column, damp=True)
@@ -223,7 +219,7 @@ class _Solver:
         placed = [place_anchors(sphere(members[: 8 * share].read()), int(share)) for members in classes]
         chosen = np.concatenate([members.index[at.numpy()] for members, (_, at) in zip(classes, placed, strict=True)])
 
-        self.head = head = AnchorHead(len(class_weight), dim, len(chosen)).eval()
+        self.head = head = AnchorHead(len(weights), dim, len(chosen)).eval()
         head.to_sphere = sphere
         head.constellation.anchors.copy_(torch.cat([anchors for anchors, _ in placed]))
         head.anchor_row.copy_(torch.from_numpy(chosen))
@@ -231,9 +227,9 @@ class _Solver:
         head.beta.fill_(beta / _spread(sphere(sample.read())))
         head.reach.fill_(_gap(head.constellation.anchors))
         head.to(device)
-        self.class_weight = class_weight
+        self.class_weight = weights
         self.gram = torch.zeros(len(chosen), len(chosen), dtype=torch.float64)  # K'K
-        self.sums = torch.zeros(len(class_weight), len(chosen), dtype=torch.float64)  # Y'K
+        self.sums = torch.zeros(len(weights), len(chosen), dtype=torch.float64)  # Y'K
         self.add(rows)
 
     def light(self, points: Tensor) -> Tensor:
@@ -271,7 +267,7 @@ def _answers(head: AnchorHead, rows: _Rows, *names: str) -> list[Tensor]:
     outputs = (head(batch.read().to(head.beta.device)) for batch in rows.batches())
     return [torch.cat(parts) for parts in zip(*([out[name].cpu() for name in names] for out in outputs), strict=True)]
 
-# %% ../nbs/internals/head/solve.ipynb #54d0cf55
+# %% ../nbs/internals/head/solve.ipynb #3eb089b5
 def _solve(rows: _Rows, num_classes: int, class_weight: ClassWeight, n_anchors: int | None, device: Any) -> AnchorHead:
     weights = torch.tensor(class_weights(np.bincount(rows.labels, minlength=num_classes), class_weight)).float()
     n_anchors = n_anchors or min(max(len(rows) // 5, 2048), 3072)
@@ -314,8 +310,9 @@ def solve_head(
     "An `AnchorHead` that is solved on every row, and calibrated."
     if n_anchors is not None:
         check_count("n_anchors", n_anchors)
-    with torch.no_grad(), no_autocast(torch.empty(0)), no_autocast(torch.empty(0, device=device)):
-        return _solve(_all_rows(x, y, num_classes, groups, seed), num_classes, class_weight, n_anchors, device)
+    rows = _all_rows(x, y, num_classes, groups, seed)
+    with no_autocast(torch.empty(0)), no_autocast(torch.empty(0, device=device)):
+        return _solve(rows, num_classes, class_weight, n_anchors, device)
 
 
 def out_of_fold(

@@ -9,7 +9,6 @@ import torch
 from torch import nn
 
 import geolip
-from geolip.train import checkpoints
 from geolip.train import fit as training
 from geolip.train.ranks import Ranks
 from geolip.train.trainer import Trainer
@@ -54,7 +53,7 @@ class Watched(training.Trainer):
 
 Trainer.learn, training.Trainer = troubled, Watched
 if ranks.rank == 1:
-    checkpoints.save_state = checkpoints.write_weights = checkpoints.write_history = training.write_config = None
+    training.save_state = training.write_results = training.write_history = training.write_config = None
 options = {
     "epochs": 3,
     "batch_size": 10,

@@ -6,6 +6,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -98,7 +99,7 @@ def test_death_in_the_middle_of_any_save(stripes, unbroken, tmp_path, monkeypatc
 def test_death_while_a_solved_head_is_saved(stripes, tmp_path, monkeypatch, name, rows):
     data = (stripes[0].reshape(60, -1), stripes[1]) if rows else stripes
     options = {"progress": False, "device": "cpu"} | ({} if rows else {"epochs": 2, "batch_size": 16})
-    whole, rename, solved, solve = geolip.fit(data, tmp_path / "a", **options), Path.replace, [], geolip.Run._solve
+    whole, rename, solved, solve = geolip.fit(data, tmp_path / "a", **options), Path.replace, [], geolip.Run.solve
 
     def die(scratch, target):
         if target.name == name and solved:
@@ -107,7 +108,7 @@ def test_death_while_a_solved_head_is_saved(stripes, tmp_path, monkeypatch, name
 
     with monkeypatch.context() as patch, pytest.raises(Killed):
         patch.setattr(Path, "replace", die)
-        patch.setattr(geolip.Run, "_solve", lambda *args: solved.append(1) or solve(*args))
+        patch.setattr(geolip.Run, "solve", lambda *args: solved.append(1) or solve(*args))
         geolip.fit(data, tmp_path / "b", **options)
     for _ in range(2):  # the second time it is finished
         run = geolip.fit(data, tmp_path / "b", resume=True, **options)
@@ -161,23 +162,45 @@ def test_other_settings_are_refused(stripes, unbroken, change, message):
         geolip.fit(stripes, unbroken, resume=True, **change)
 
 
-def test_other_data_is_refused(stripes, unbroken):
+def test_other_data_is_refused(stripes, unbroken, tmp_path, monkeypatch):
+    with pytest.raises(KeyboardInterrupt):
+        interrupt_at(monkeypatch, 1)
+        geolip.fit(stripes, tmp_path, **OPTIONS)
     x, y = stripes
     touched = x.copy()
     touched[7, 3, 3] ^= 1
-    for data, message in [
-        ((touched, y), "have changed"),
-        ((x[:50], y[:50]), "50 samples but had 60"),
-        (None, "pass the data"),
-    ]:
-        with pytest.raises(ValueError, match=message):
-            geolip.fit(data, unbroken, resume=True)
+    for folder in (unbroken, tmp_path):
+        for data, message in [((touched, y), "have changed"), ((x[:50], y[:50]), "50 samples but had 60")]:
+            with pytest.raises(ValueError, match=message):
+                geolip.fit(data, folder, resume=True)
+    with pytest.raises(ValueError, match="pass the data"):
+        geolip.fit(None, tmp_path, resume=True)
 
 
-def test_resuming_a_finished_run_changes_nothing(stripes, unbroken):
+@pytest.mark.parametrize("with_data", [True, False])
+def test_resuming_a_finished_run_changes_nothing(stripes, unbroken, with_data):
     stamp = (unbroken / "model.safetensors").stat().st_mtime_ns
-    assert len(geolip.fit(stripes, unbroken, resume=True, **OPTIONS).history) == 2
+    assert len(geolip.fit(stripes if with_data else None, unbroken, resume=True, **OPTIONS).history) == 2
     assert (unbroken / "model.safetensors").stat().st_mtime_ns == stamp
+
+
+def test_a_finished_run_resumes_when_its_data_and_transform_are_gone(stripes, tmp_path):
+    np.savez(path := tmp_path / "data.npz", x=stripes[0], y=stripes[1])
+    run = geolip.fit(path, tmp_path / "run", epochs=1, transform=lambda image: image, progress=False)
+    path.unlink()
+    assert geolip.fit(out=tmp_path / "run", resume=True).predict(stripes[0]) == run.predict(stripes[0])
+
+
+def test_a_lost_or_damaged_checkpoint_is_named(stripes, tmp_path, monkeypatch):
+    with pytest.raises(KeyboardInterrupt):
+        interrupt_at(monkeypatch, 1)
+        geolip.fit(stripes, tmp_path, **OPTIONS)
+    (tmp_path / "checkpoint.safetensors").write_bytes(b"half a file")
+    with pytest.raises(ValueError, match=r"checkpoint\.safetensors is damaged"):
+        geolip.fit(stripes, tmp_path, resume=True)
+    (tmp_path / "checkpoint.safetensors").unlink()
+    with pytest.raises(FileNotFoundError, match="is unfinished"):
+        geolip.fit(stripes, tmp_path, resume=True)
 
 
 @pytest.mark.slow

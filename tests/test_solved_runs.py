@@ -110,6 +110,14 @@ def test_an_update_leaves_a_trained_backbone_as_it_is(stripes):
     assert run.evaluate()["accuracy"] == 1 and run.evaluate()["per_class"]["plain"]["count"] == 4
 
 
+def test_an_update_cannot_take_the_last_held_out_samples_from_a_trained_backbone(stripes, stripes_run):
+    run = geolip.load(stripes_run, device="cpu")
+    answers = run.predict(stripes[0])
+    with pytest.raises(ValueError, match="raise holdout"):
+        run.update(stripes, holdout=0)
+    assert run.predict(stripes[0]) == answers
+
+
 def test_an_update_that_cannot_be_made_says_why_and_changes_nothing(tmp_path):
     x, y = clusters(range(3), 20)
     run = geolip.fit((x, y), tmp_path, **QUIET)

@@ -30,8 +30,8 @@ from . import panels
 from .diagnosis import Measures, judge, judge_answers, measure_embedding
 from .samples import anchor_cards, class_scores, pictures, review, short_names
 from ..train.evaluation import extract, infer, list_mistakes
+from ..train.formats import atomic
 from ..train.runs import Run, load
-from ..train.storage import atomic
 from ..viz.globe import plot_sphere
 from ..viz.interactive import page_script
 

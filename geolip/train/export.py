@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['export']
 
-# %% ../../nbs/internals/train/export.ipynb #0a7fac37
+# %% ../../nbs/internals/train/export.ipynb #fe41ebaa
 import copy
 import json
 import logging
@@ -17,6 +17,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
@@ -24,8 +25,8 @@ from torch import Tensor, nn
 from ..checks import check_choice
 from ..data.preprocessing import Preprocessing
 from .classifier import Classifier
+from .formats import as_path, atomic
 from .runs import Run, load
-from .storage import as_path, atomic
 
 # %% ../../nbs/internals/train/export.ipynb #60f76acf
 def _write_pt2(program: torch.export.ExportedProgram, path: Path, notes: str) -> Callable[[Tensor], Any]:
@@ -52,7 +53,7 @@ def _write_onnx(program: torch.export.ExportedProgram, path: Path, notes: str) -
 _WRITERS = {".pt2": _write_pt2, ".onnx": _write_onnx}
 _ONNX_BYTES = 2_000_000_000  # the format ends at 2 GiB, and the graph needs room too
 
-# %% ../../nbs/internals/train/export.ipynb #1035352f
+# %% ../../nbs/internals/train/export.ipynb #63a9c063
 class _Outputs(nn.Module):
     def __init__(self, model: Classifier) -> None:
         super().__init__()
@@ -66,25 +67,16 @@ class _Outputs(nn.Module):
 def _notes(run: Run) -> str:
     "What a program needs besides the model, as JSON."
     to = run.model.preprocessing
-    notes: dict[str, Any] = {
-        "classes": run.classes,
-        "labels": run.labels,
-        "threshold": run.model.threshold,
-        "preprocessing": asdict(to),
-    }
+    notes: dict[str, Any] = {"classes": run.classes, "labels": run.labels, "threshold": run.model.threshold}
     if to.dtype == "uint8" and to.crop is None and (mode := {1: "L", 3: "RGB"}.get(to.shape[2])):  # one resize does it
         notes |= {"mode": mode, "size": to.shape[1::-1], "resample": Image.Resampling[to.interpolation.upper()].value}
-    return json.dumps(notes)
+    return json.dumps(notes | {"preprocessing": asdict(to)})
 
 
-def _random_samples(preprocessing: Preprocessing, n: int) -> Tensor:
+def _random_samples(to: Preprocessing, n: int) -> Tensor:
     "Noise with the mean and spread of the training data."
-    mean, std = (torch.tensor(x, dtype=torch.float64) for x in (preprocessing.mean, preprocessing.std))
-    noise = torch.randn(n, *preprocessing.shape, generator=torch.Generator().manual_seed(n), dtype=torch.float64)
-    samples = mean + std * noise
-    return ((255 * samples).clamp(0, 255) if preprocessing.dtype == "uint8" else samples).to(
-        getattr(torch, preprocessing.dtype)
-    )
+    samples = np.random.default_rng(n).normal(to.mean, to.std, (n, *to.shape))
+    return torch.tensor(((255 * samples).clip(0, 255) if to.dtype == "uint8" else samples).astype(to.dtype))
 
 
 def export(
@@ -109,9 +101,8 @@ def export(
     with atomic(out) as scratch, warnings.catch_warnings(action="ignore", category=FutureWarning):
         example, any_batch = _random_samples(preprocessing, 3), {"samples": {0: torch.export.Dim.DYNAMIC}}
         try:
-            exported = _WRITERS[suffix](
-                torch.export.export(model, (example,), dynamic_shapes=any_batch), scratch, _notes(run)
-            )
+            program = torch.export.export(model, (example,), dynamic_shapes=any_batch)
+            exported = _WRITERS[suffix](program, scratch, _notes(run))
         except RuntimeError as error:  # such as a backbone that branches on its input's values
             raise ValueError(f"PyTorch cannot export this model: {str(error).strip().splitlines()[0]}") from error
         gaps = []

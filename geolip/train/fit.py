@@ -5,41 +5,82 @@
 # %% auto #0
 __all__ = ['fit']
 
-# %% ../../nbs/internals/train/fit.ipynb #e716ab2d
+# %% ../../nbs/internals/train/fit.ipynb #d9d91ea3
 import errno
 import math
+import signal
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from filelock import FileLock, Timeout
 from torch import nn
 from tqdm.auto import tqdm
 
-from ..anchor_head import AnchorHead
 from ..checks import check_choice
 from ..data.loading import Data
 from ..data.preprocessing import Preprocessing
 from ..data.splits import Split
 from ..messages import log
-from .checkpoints import Checkpointer, claim, deferred_interrupts
 from .classifier import Classifier
 from .evaluation import extract
-from .formats import CHECKPOINT, CONFIG, WEIGHTS, check_vacant, read_checkpoint
-from .progress import describe, epoch_line
+from .features import extract_features
+from .formats import CHECKPOINT, CONFIG, CURVES, as_path, atomic, check_vacant, save_state
+from .progress import describe, epoch_line, plot_curves
 from .ranks import Ranks
 from .recipes import Recipe, Settings
-from .runs import Run, load, write_config
+from .runs import Run, write_config, write_history, write_results
 from .setup import new_run, resumed_run
-from .solving import feature_split
-from .storage import as_path
 from .trainer import Trainer
 
-# %% ../../nbs/internals/train/fit.ipynb #22c6356c
+# %% ../../nbs/internals/train/fit.ipynb #8f08ae45
+class _Checkpointer:
+    "Writes a run's folder as training goes on. With no folder it writes nothing."
+
+    def __init__(self, run: Run, folder: Path | None) -> None:
+        self.run, self.folder = run, folder
+        self.light = sum(p.numel() for p in run.model.parameters()) < 8e6
+        self.saved_at, self.cost = time.monotonic(), 0.0
+
+    def update(self, trainer: Trainer, force: bool = False) -> None:
+        "Write a checkpoint if one is due, and the metrics if an epoch has ended."
+        now, epoch_ended = time.monotonic(), trainer.step % trainer.steps_per_epoch == 0
+        due = (self.light or now - self.saved_at > 10 * self.cost) and (epoch_ended or now - self.saved_at > 60)
+        due = force or trainer.step == trainer.total_steps or (due and not trainer.means.read().skipped_in_a_row)
+        if (due or epoch_ended) and trainer.gates and trainer.gates.steps:
+            self.run.gate_history = trainer.gates.history
+        if self.folder and due:
+            save_state(self.folder / CHECKPOINT, {"trainer": trainer.state_dict(), "history": self.run.history})
+            write_results(self.run, self.folder)
+        elif self.folder and epoch_ended:
+            write_history(self.run, self.folder)
+        if due:
+            self.saved_at, self.cost = time.monotonic(), time.monotonic() - now
+
+
+@contextmanager
+def _deferred_interrupts() -> Iterator[threading.Event]:
+    "An event that is set by the first Ctrl-C or SIGTERM."
+    asked = threading.Event()
+
+    def note(*_: object) -> None:
+        if asked.is_set():
+            raise KeyboardInterrupt
+        asked.set()
+
+    signals = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    with ExitStack() as restore:
+        for number in signals:
+            restore.callback(signal.signal, number, signal.signal(number, note))
+        yield asked
+
+# %% ../../nbs/internals/train/fit.ipynb #21e29bbb
 def _start_from_frozen(model: Classifier, train: Split, settings: Settings, progress: bool) -> None:
     "Fit the neck to a pretrained backbone's features. Before fine-tuning, train the head on them too."
     warm = settings.fine_tune and settings.chosen_recipe().fine_tune_from is not None and settings.gate == "cold"
@@ -55,29 +96,22 @@ def _start_from_frozen(model: Classifier, train: Split, settings: Settings, prog
             trainer.advance()
 
 
-def _train(
-    run: Run,
-    data: Data,
-    state: dict[str, Any] | None,  # The checkpoint to go on from
-    checkpointer: Checkpointer,
-    ranks: Ranks,
-    compile: bool,
-    transform: Callable[[Any], Any] | None,
-    progress: bool,
-    report: Callable[[], None],  # Called after every epoch but the last
-) -> None:
-    model, settings, train, val = run.model, run.settings, data.train, data.val
-    if state:  # a frozen backbone needs its weights before it gives features
-        model.load_state_dict(state["trainer"]["model"])
+def _make_trainer(run: Run, data: Data, state: Any, progress: bool, options: Any) -> tuple[Trainer, Split]:
+    "A trainer that goes on from `state`, if there is one, and the split to score it on."
+    model, settings = run.model, run.settings
     frozen = model.config.pretrained and not settings.fine_tune
-    if frozen:
-        train, val = (replace(split, x=extract(model, split.x, progress)) for split in (train, val))
+    train, val = extract_features(model, data, progress) if frozen else (data.train, data.val)
     if model.config.pretrained and not state:
         _start_from_frozen(model, train, settings, progress)
-    trainer = Trainer(model, train, settings, ranks, compile, transform)
+    trainer = Trainer(model, train, settings, **options)
     if state:
-        trainer.load_state_dict(state["trainer"])
-        run.history = state["history"]
+        trainer.load_state_dict(state)
+    return trainer, val
+
+
+def _train(run: Run, trainer: Trainer, val: Split, folder: Path | None, progress: bool, report: Callable) -> None:
+    "Take the remaining steps, saving to `folder`, and call `report` after every epoch but the last."
+    checkpointer, ranks = _Checkpointer(run, folder), trainer.ranks
     checkpointer.update(trainer, force=True)
     total, started = trainer.total_steps, time.monotonic()
     if progress:
@@ -86,7 +120,7 @@ def _train(
         print(f"training {sum(p.numel() for p in trainer.parameters):,} parameters on {where}{resumed}")
 
     bar = tqdm(total=total, initial=trainer.step, unit="step", leave=False, disable=None if progress else True)
-    with bar, deferred_interrupts() as interrupted:
+    with bar, _deferred_interrupts() as interrupted:
         while trainer.step < total:
             trainer.advance()
             bar.update()
@@ -100,7 +134,7 @@ def _train(
             if epoch_ended and trainer.step < total:
                 report()
                 started = time.monotonic()
-            if trainer.step < total and (look or ranks.size == 1) and ranks.any(interrupted.is_set()):
+            if trainer.step < total and (look or ranks.size == 1) and any(ranks.collect(interrupted.is_set())):
                 checkpointer.update(trainer, force=True)
                 ranks.collect(None)
                 kept = f"saved in {run.folder}: continue with --resume (resume=True)" if run.folder else "not saved"
@@ -118,6 +152,8 @@ def _explained(folder: Path | None, compile: bool) -> Iterator[None]:
     except torch.OutOfMemoryError as error:
         way_out = "start a new run with a smaller --batch-size (batch_size=) or --image-size"
         raise MemoryError(f"the device is out of memory: {way_out}") from error
+    except Timeout:
+        raise FileExistsError(f"another process is training in {folder}") from None
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not folder:
             raise
@@ -146,7 +182,7 @@ def _resumes(folder: Path | None, data: Any, resume: bool) -> bool:
         raise FileExistsError(f"{folder} is part of the data: write the run to a new folder")
     return False
 
-# %% ../../nbs/internals/train/fit.ipynb #ee61ca88
+# %% ../../nbs/internals/train/fit.ipynb #09b5675c
 def fit(
     data: Any = None,  # A folder, spreadsheet, `.npz`, data set's name, `(x, y)` or `Dataset`. Default: our sample
     out: str | Path | None = None,  # The run folder; without one, nothing is written
@@ -162,15 +198,10 @@ def fit(
     lr: float | None = None,  # Peak learning rate. Default: the recipe's, 0.003 for `tuned`
     flip: bool | None = None,  # Mirror images at random, which turns a b into a d. Default: only in the CIFAR sets
     transform: Callable[[Any], Any] | None = None,  # A torchvision transform, in place of our augmentation
-    image_size: int
-    | tuple[int, int]
-    | None = None,  # A side, or height and width. Default: the backbone's or the data's
+    image_size: int | tuple[int, int] | None = None,  # A side, or height and width. Default: the backbone's or data's
     crop: float | None = None,  # Keep this share of the centre square. Default: the whole frame
-    holdout: float
-    | None = None,  # Share to score on; 0 cross-validates. Default: 0.2, falling to 0.1 at 10,000 samples
-    class_weight: str
-    | Mapping[Any, float]
-    | None = "auto",  # For the anchor head; also `balanced`, `None`, or by label
+    holdout: float | None = None,  # Share to score on; 0 cross-validates. Default: 0.2, down to 0.1 at 10,000 samples
+    class_weight: str | Mapping[Any, float] | None = "auto",  # For `anchors`; also `balanced`, `None`, or by label
     seed: int | None = None,  # Default: 0
     resume: bool = False,  # Continue the run in `out`, or, given `data`, start it if it never got going
     data_root: str | Path | None = None,  # Where named data sets, or a spreadsheet's pictures, are kept
@@ -184,43 +215,30 @@ def fit(
     **unknown: Any,  # Refused, with the names that are allowed
 ) -> Run:
     "Train a classifier, and return it with its history."
-    arguments = dict(locals())
+    arguments, defaults = dict(locals()), fit.__kwdefaults__ or {}
+    given = {name: arguments[name] for name, default in defaults.items() if arguments[name] != default}
     for name in unknown:
-        check_choice("an option", name, sorted(arguments.keys() - {"unknown"}))
+        check_choice("an option", name, sorted(defaults))
     check_choice("compile", compile, (True, False))
-    given = {f.name: arguments[f.name] for f in fields(Settings) if arguments[f.name] is not None}
-    given |= {"class_weight": class_weight}
-    if class_weight == "auto":
-        del given["class_weight"]
-    where = {"data_root": data_root, "file_column": file_column, "label_column": label_column}
     folder = None if out is None else as_path(out)
     resuming, ranks = _resumes(folder, data, resume), Ranks.join(device)
-    first, accelerated = ranks.rank == 0, ranks.device.type != "cpu"
+    progress, written = progress and ranks.rank == 0, folder.absolute() if folder and ranks.rank == 0 else None
 
     with torch.enable_grad(), _explained(folder, compile), ExitStack() as stack:
-        if accelerated:
+        if accelerated := ranks.device.type != "cpu":
             stack.enter_context(torch.accelerator.device_index(ranks.device.index))
         stack.enter_context(torch.random.fork_rng([ranks.device] * accelerated, device_type=ranks.device.type))
-        state = None
-        if folder and resuming:
-            run, loaded = resumed_run(folder, data, backbone, given, where, preprocessing, transform)
-            if (folder / CHECKPOINT).exists():
-                state = read_checkpoint(folder)
-            elif (folder / WEIGHTS).exists():
-                run = load(folder, backbone=backbone if isinstance(backbone, nn.Module) else None, device=ranks.device)
-                if not isinstance(run.model.head, AnchorHead) and len(run.history) != run.settings.epochs:
-                    raise FileNotFoundError(f"cannot resume: {folder} is unfinished, but its {CHECKPOINT} is missing")
-                return run
-        else:
-            run, loaded = new_run(data, backbone, given, where, preprocessing, transform)
+        run, loaded, state = resumed_run(folder, data, given) if folder and resuming else (*new_run(data, given), None)
+        run.folder, model = folder, run.model.place(ranks.device)
+        if loaded is None:  # it is finished
+            return run
         ranks.collect(None)  # every rank has looked at the folder before the first writes to it
-        if folder and first:
-            stack.enter_context(claim(folder))
+        if written:
+            written.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(written / ".lock", timeout=0))
             if not resuming:
-                check_vacant(folder)  # another run may have taken it while the data loaded
-            write_config(run, folder)
-        run.folder, model, progress = folder, run.model.place(ranks.device), progress and first
-        checkpointer = Checkpointer(run, folder if first else None)
+                check_vacant(written)  # another run may have taken it while the data loaded
+            write_config(run, written)
         trains = run.trained_backbone or model.config.head != "anchors"
 
         def report() -> None:
@@ -234,15 +252,19 @@ def fit(
         if trains:
             if state is None and hasattr(on_epoch, "on_start"):
                 on_epoch.on_start(run)  # type: ignore[union-attr]
-            _train(run, loaded, state, checkpointer, ranks, compile, transform, progress, report)
+            options = {"ranks": ranks, "compile": compile, "transform": transform}
+            _train(run, *_make_trainer(run, loaded, state, progress, options), written, progress, report)
         elif compile:
             log.warning("compile not used: the anchor head is solved directly, with no training")
         if model.config.head == "anchors":
             started, entry = time.monotonic(), run.history[-1] if trains else {"epoch": 1, "seconds": 0.0}
-            train, val = (feature_split(model, split, progress) for split in (loaded.train, loaded.val))
-            entry = entry | run._solve(train, val, run.classes)
+            entry = entry | run.solve(extract_features(model, loaded, progress), run.classes)
             run.history[-1:] = [entry | {"seconds": entry["seconds"] + time.monotonic() - started}]
-        checkpointer.finish()
+        if written:
+            with atomic(written / CURVES) as scratch:
+                plot_curves(run.history).savefig(scratch)
+            write_results(run, written)
+            (written / CHECKPOINT).unlink(missing_ok=True)
         report()
         ranks.collect(None)
     model.eval().zero_grad()

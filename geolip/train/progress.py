@@ -52,7 +52,7 @@ def epoch_line(
     parts += [f"skipped steps {metrics.get('skipped')}"] * bool(metrics.get("skipped"))
     return "  ".join([*parts, f"{metrics['seconds']:.1f}s"])
 
-# %% ../../nbs/internals/train/progress.ipynb #5a22f247
+# %% ../../nbs/internals/train/progress.ipynb #cbb22741
 _PANELS = {
     "loss": {"loss": "training", "val_loss": "held-out", **{name: name for name in _DOMAINS}},
     "accuracy": {"accuracy": "held-out", "knn_accuracy": "held-out, kNN", "train_accuracy": "training"},
@@ -82,13 +82,5 @@ def plot_curves(history: Sequence[Mapping[str, Any]]) -> Figure:
         ax.set(xlabel="epoch", ylabel=label)
         ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         if ax.lines and len(series) > 1:
-            ax.legend(
-                fontsize=8,
-                loc="lower left",
-                bbox_to_anchor=(0, 1),
-                ncols=3,
-                frameon=False,
-                columnspacing=1,
-                handlelength=1.2,
-            )
+            ax.legend(fontsize=8)
     return figure

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-# %% ../../nbs/internals/train/ranks.ipynb #ed53ba78
+# %% ../../nbs/internals/train/ranks.ipynb #9229cf3e
 def pick_device(device: str | torch.device | None = None) -> torch.device:
     "The device asked for, which may be any accelerator that PyTorch reports. By default, CUDA where there is one."
     allowed = ["cpu"]
@@ -77,10 +77,6 @@ class Ranks:
         if self.size > 1:
             dist.all_reduce(x := x / self.size)
         return x
-
-    def any(self, flag: bool) -> bool:
-        "Whether `flag` is set on any rank."
-        return flag if self.size == 1 else bool(self.mean(torch.tensor(float(flag), device=self.device)))
 
     def broadcast(self, tensors: Iterable[Tensor]) -> None:
         "Overwrite `tensors` with rank 0's."

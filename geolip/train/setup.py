@@ -5,35 +5,46 @@
 # %% auto #0
 __all__ = ['new_run', 'resumed_run']
 
-# %% ../../nbs/internals/train/setup.ipynb #b4380498
+# %% ../../nbs/internals/train/setup.ipynb #d392a34e
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+from ..anchor_head import AnchorHead
 from ..data.augment import transformed
 from ..data.loading import Data, load_data
-from ..data.preprocessing import Normalize, Preprocessing
+from ..data.preprocessing import Normalize
 from ..data.sources import NAMED_DATA, holds_photos
 from ..data.splits import SampleRecord
+from ..encoder import pool
 from ..messages import log
-from ..module_tools import pool
 from ..solve import MAX_CLASSES
 from .backbones import DEFAULT_BACKBONE, hub_config, input_size, make_backbone
 from .classifier import Classifier, make_config
-from .formats import WEIGHTS, read_config
+from .formats import CHECKPOINT, WEIGHTS, read_checkpoint
 from .recipes import RECIPES, Recipe, Settings, default_epochs
-from .runs import Run, read_run, recorded_source
-from .solving import class_weights
+from .runs import Run, class_weight, load, read_run, recorded_source
 
-# %% ../../nbs/internals/train/setup.ipynb #e0868fa1
-def _as_json(value: Any) -> Any:
-    return json.loads(json.dumps(value, default=lambda x: asdict(x) if isinstance(x, Recipe) else x.item()))
+# %% ../../nbs/internals/train/setup.ipynb #1c3218f4
+_SETTINGS, _WHERE = [field.name for field in fields(Settings)], ("data_root", "file_column", "label_column")
+_FOR_TRAINING = ("epochs", "batch_size", "lr", "flip", "transform", "size", "recipe")
+
+
+def _only(given: Mapping[str, Any], names: Any) -> dict[str, Any]:
+    return {name: given[name] for name in names if name in given}
+
+
+def _as_json(options: dict[str, Any]) -> dict[str, Any]:
+    "`options` as JSON gives them back."
+    if isinstance(weights := options.get("class_weight"), Mapping):
+        options = options | {"class_weight": {str(label): weight for label, weight in weights.items()}}
+    return json.loads(json.dumps(options, default=lambda x: asdict(x) if isinstance(x, Recipe) else x.item()))
 
 
 def _describe(source: Any, where: Mapping[str, Any], data: Data) -> dict[str, Any]:
@@ -68,9 +79,7 @@ def _untrained(backbone: nn.Module) -> bool:
 
 def _note_unused(settings: Settings, given: Mapping[str, Any], solved: bool) -> None:
     if solved:
-        names = [
-            name for name in ("epochs", "batch_size", "lr", "flip", "transform", "size", "recipe") if given.get(name)
-        ]
+        names = [name for name in _FOR_TRAINING if given.get(name)]
         reason = "the anchor head is solved directly, with no training"
     else:
         recipe = settings.chosen_recipe()
@@ -82,16 +91,10 @@ def _note_unused(settings: Settings, given: Mapping[str, Any], solved: bool) -> 
         log.warning("%s not used: %s", ", ".join(names), reason)
 
 
-def new_run(
-    source: Any,
-    backbone: str | nn.Module | None = None,
-    given: Mapping[str, Any] = {},  # Fields of `Settings`
-    where: Mapping[str, Any] = {},  # `data_root`, `file_column` and `label_column`
-    preprocessing: Preprocessing | None = None,
-    transform: Any = None,
-) -> tuple[Run, Data]:
+def new_run(source: Any, given: Mapping[str, Any] = {}) -> tuple[Run, Data]:
     "Load the data, build the model, and fill in the settings that were left open."
-    settings = Settings(**given)
+    settings, where = Settings(**_only(given, _SETTINGS)), _only(given, _WHERE)
+    backbone, preprocessing, transform = map(given.get, ("backbone", "preprocessing", "transform"))
     torch.default_generator.manual_seed(int(settings.seed) % 2**64)
     from_scratch = "size" in given or settings.chosen_recipe().base == "published" or preprocessing is not None
     if backbone is None and not from_scratch and holds_photos(source, **where):
@@ -123,11 +126,9 @@ def new_run(
     if transform is not None and augmented:
         transformed(data.train.x[:2], transform, to)
     if settings.head == "anchors" and len(data.classes) > MAX_CLASSES:
-        raise ValueError(
-            f"the anchors head takes {MAX_CLASSES:,} classes, not {len(data.classes):,}: use --head linear"
-        )
-    class_weights(settings, data.classes)
-    _note_unused(settings, {**given, "transform": transform is not None}, solved)
+        raise ValueError(f"the anchors head takes at most {MAX_CLASSES:,} classes: use --head linear")
+    class_weight(settings, data.classes)
+    _note_unused(settings, given, solved)
     described, recipe = _describe(source, where, data), settings.chosen_recipe(len(data.train))
     if module is not None and settings.fine_tune and _untrained(module):  # there is nothing to be careful with
         recipe = replace(recipe, fine_tune_from=None)
@@ -144,25 +145,20 @@ def new_run(
     kind = ("conv" if images else "none") if module is None else backbone if isinstance(backbone, str) else "custom"
     config = make_config(settings, len(data.classes), kind, width, min(to.shape[:2]))
     config = replace(config, fast_features=config.timm_name is not None, hub=hub_config(config.timm_name))
-    training = _as_json({"settings": _stored(asdict(settings)), "recipe": asdict(recipe), "data": described})
+    training = {"settings": _as_json(asdict(settings)), "recipe": _as_json(asdict(recipe)), "data": _as_json(described)}
     training |= {"transform": True} if transform is not None and augmented else {}
     model = Classifier(config, to, module)
     return Run(model, data.classes, training, record=data.record, labels=data.label_values), data
 
-
-def _stored(options: Mapping[str, Any]) -> dict[str, Any]:
-    "`options` as JSON gives them back."
-    if isinstance(weights := options.get("class_weight"), Mapping):
-        options = {**options, "class_weight": {str(label): weight for label, weight in weights.items()}}
-    return _as_json(options)
-
-# %% ../../nbs/internals/train/setup.ipynb #478edc80
-def _check_same(run: Run, given: Mapping[str, Any], backbone: Any, preprocessing: Preprocessing | None) -> None:
-    config = run.model.config
-    Settings(**{"head": config.head, **given})
+# %% ../../nbs/internals/train/setup.ipynb #d77cd3ff
+def _check_same_options(run: Run, given: Mapping[str, Any]) -> None:
+    if "settings" not in run.training:
+        raise ValueError("cannot resume: this run was not made by fit")
+    config, backbone = run.model.config, given.get("backbone")
+    Settings(**{"head": config.head} | _only(given, _SETTINGS))
     then = asdict(run.settings) | run.training["settings"]
     then |= {"backbone": config.backbone, "preprocessing": run.model.preprocessing}
-    now: dict[str, Any] = _stored(given) | ({"preprocessing": preprocessing} if preprocessing else {})
+    now = _as_json(_only(given, _SETTINGS)) | _only(given, ["preprocessing"])
     if backbone is not None and (backbone != "none" or config.pretrained):
         now["backbone"] = backbone if isinstance(backbone, str) else "custom"
     if isinstance(now.get("recipe"), dict) and isinstance(then["recipe"], dict):  # name the field, not the whole recipe
@@ -170,43 +166,48 @@ def _check_same(run: Run, given: Mapping[str, Any], backbone: Any, preprocessing
         then |= {f"the recipe's {k}": v for k, v in asdict(Recipe(**then["recipe"])).items()}
     if changed := [f"{k} is {v!r} but was {then[k]!r}" for k, v in now.items() if v != then[k]]:
         raise ValueError(f"cannot resume with other settings: {'; '.join(changed)}")
+    if run.trained_backbone and "transform" in given and "transform" not in run.training:
+        raise ValueError("cannot resume: this run began without a transform")
 
 
-def resumed_run(
-    folder: Path,
-    source: Any,
-    backbone: str | nn.Module | None = None,
-    given: Mapping[str, Any] = {},
-    where: Mapping[str, Any] = {},
-    preprocessing: Preprocessing | None = None,
-    transform: Any = None,
-) -> tuple[Run, Data]:
-    "The run that `folder` records, having checked that the arguments agree with it."
-    training = read_config(folder)["training"]
-    if "settings" not in training:
-        raise ValueError("cannot resume: this run was not made by fit")
-    torch.default_generator.manual_seed(int(training["settings"]["seed"]) % 2**64)
-    run = read_run(folder, backbone if isinstance(backbone, nn.Module) else None, not (folder / WEIGHTS).exists())
-    _check_same(run, given, backbone, preprocessing)
-    if run.trained_backbone and (transform is not None) != (had := "transform" in training):
-        need = "needs its transform, which a run cannot store: pass transform=" if had else "began without a transform"
-        raise ValueError(f"cannot resume: this run {need}")
-    if source is None:
-        source, where = recorded_source(training, **where)
+def _same_data(run: Run, source: Any, where: Mapping[str, Any]) -> Data:
     record = run.record if run.record is not None or run.model.config.calibrated else SampleRecord()
     options = {"seed": run.settings.seed, "holdout": run.settings.holdout, "record": record, **where}
     try:
-        data = load_data(source, preprocessing=run.model.preprocessing, **options)
+        data, then = load_data(source, preprocessing=run.model.preprocessing, **options), run.training["data"]
+        if data.fingerprint == then["fingerprint"]:
+            return data
+        if odd := sorted(set(data.classes) ^ set(run.classes)):
+            raise ValueError(f"only one of the two has the class {odd[0]!r}")
+        if (rows := len(data.train) + len(data.val)) != then["rows"]:
+            raise ValueError(f"it has {rows} samples but had {then['rows']}")
+        raise ValueError("its samples or labels have changed")
     except ValueError as error:
         raise ValueError(f"cannot resume with other data: {error}") from error
-    if data.fingerprint != training["data"]["fingerprint"]:
-        difference = "its samples or labels have changed"
-        if (rows := len(data.train) + len(data.val)) != training["data"]["rows"]:
-            difference = f"it has {rows} samples but had {training['data']['rows']}"
-        if odd := sorted(set(data.classes) ^ set(run.classes)):
-            difference = f"only one of the two has the class {odd[0]!r}"
-        raise ValueError(f"cannot resume with other data: {difference}")
+
+
+def resumed_run(folder: Path, source: Any, given: Mapping[str, Any] = {}) -> tuple[Run, Data | None, Any]:
+    "The run in `folder`, its data unless it is finished, and its trainer's state if it has a checkpoint."
+    state = read_checkpoint(folder) if (folder / CHECKPOINT).exists() else None
+    finished, where = state is None and (folder / WEIGHTS).exists(), _only(given, _WHERE)
+    module = given["backbone"] if isinstance(given.get("backbone"), nn.Module) else None
+    run = load(folder, backbone=module, device="cpu") if finished else read_run(folder, module)
+    _check_same_options(run, given)
+    if finished:
+        if not isinstance(run.model.head, AnchorHead) and len(run.history) != run.settings.epochs:
+            raise FileNotFoundError(f"cannot resume: {folder} is unfinished, but its {CHECKPOINT} is missing")
+        if source is not None:
+            _same_data(run, source, where)
+        return run, None, None
+    if "transform" in run.training and "transform" not in given:
+        raise ValueError("cannot resume: this run needs its transform, which a run cannot store: pass transform=")
+    if source is None:
+        source, where = recorded_source(run.training, **where)
+    data = _same_data(run, source, where)
     if not (described := _describe(source, where, data))["in_memory"]:  # it may have moved
         run.training["data"] = described
-    run.record, run.history = data.record, []
-    return run, data
+    run.record = data.record
+    if state:  # a frozen backbone needs its weights before it gives features
+        run.model.load_state_dict(state["trainer"]["model"])
+        run.history = state["history"]
+    return run, data, state and state["trainer"]
