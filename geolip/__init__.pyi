@@ -12,8 +12,8 @@ from .data.loading import load_data as load_data
 from .train.export import export as export
 from .encoder import ConvEncoder as ConvEncoder
 from .encoder import GeoLIPImageEncoder as GeoLIPImageEncoder
-from .module_tools import model_summary as model_summary
-from .module_tools import param_count as param_count
+from .layer import model_summary as model_summary
+from .layer import param_count as param_count
 from .estimator import AnchorClassifier as AnchorClassifier
 from .flow import FlowAttention as FlowAttention
 from .gating import Gated as Gated

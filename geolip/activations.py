@@ -13,12 +13,13 @@ from torch import Tensor, nn
 
 from .checks import check_choice
 
-# %% ../nbs/tutorial/02_activations.ipynb #761cfc18
+# %% ../nbs/tutorial/02_activations.ipynb #c80c64b9
 class SquaredReLU(nn.Module):
     "`relu(x) ** 2`, the default activation throughout GeoLIP."
 
     def forward(self, x: Tensor) -> Tensor:
-        return x.relu().square()
+        positive = x.relu()
+        return positive * positive
 
 # %% ../nbs/tutorial/02_activations.ipynb #87920989
 class StarReLU(SquaredReLU):

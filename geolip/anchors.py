@@ -6,14 +6,14 @@
 __all__ = ['ANCHOR_INITS', 'init_anchors_xavier', 'init_anchors_orthogonal', 'repulsion_steps', 'init_anchors_repulsion',
            'init_anchors']
 
-# %% ../nbs/tutorial/03_anchors.ipynb #a1204606
+# %% ../nbs/tutorial/03_anchors.ipynb #a1fd8f7f
 from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor, nn
 
 from .checks import check_choice, check_count, check_counts, check_range
-from .speedups import row_argmax, update_cosines
+from .speedups import nearest_other, renormalize
 from .sphere import cosines, normalize
 
 # %% ../nbs/tutorial/03_anchors.ipynb #477555d4
@@ -29,15 +29,14 @@ def init_anchors_orthogonal(n: int, d: int) -> Tensor:
     anchors[:d] = torch.linalg.qr(anchors[:d].T).Q.T
     return anchors
 
-# %% ../nbs/tutorial/03_anchors.ipynb #9fe84e35
+# %% ../nbs/tutorial/03_anchors.ipynb #232c6308
 def _repel(anchors: Tensor, sizes: list[float]) -> Iterator[tuple[Tensor, float]]:
     cos = cosines(anchors, anchors)
     for size in [*sizes, 0.0]:
-        others = cos.clone().fill_diagonal_(-2)
-        neighbour = row_argmax(others)
-        yield anchors, max(others.gather(1, neighbour[:, None]).max().item(), -1.0)
+        neighbour, closest = nearest_other(cos)
+        yield anchors, closest
         moved = anchors.sub(anchors.index_select(0, neighbour), alpha=size)  # a - s * b
-        anchors, cos = normalize(moved), update_cosines(cos, moved, neighbour, size)
+        anchors, cos = renormalize(moved, cos, neighbour, size)
 
 
 def repulsion_steps(

@@ -14,7 +14,7 @@ from .checks import check_choice, check_count, check_range
 from .layer import Layer
 from .sphere import cosines, normalize
 
-# %% ../nbs/tutorial/04_constellation.ipynb #984de71c
+# %% ../nbs/tutorial/04_constellation.ipynb #8c6d6459
 class Constellation(Layer):
     "Learned anchors on the unit sphere, and distances to them."
 
@@ -71,6 +71,3 @@ class Constellation(Layer):
             self.anchors.zero_()
         else:
             self.anchors.copy_(init_anchors(self.anchor_init, self.n_anchors, self.dim))
-
-    def extra_repr(self) -> str:
-        return f"n_anchors={self.n_anchors}, dim={self.dim}, anchor_drop={self.anchor_drop}"

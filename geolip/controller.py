@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['find_gates', 'GateHistory', 'GateController']
 
-# %% ../nbs/internals/gates/controller.ipynb #71474af2
+# %% ../nbs/internals/gates/controller.ipynb #257f8b04
 import copy
 from collections.abc import Iterable
 from typing import Any, TypedDict
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .checks import check_choice, check_count, check_range
-from .gate_state import GateReadings, GateStack, check_step, signal_varies
+from .gate_state import GateStack, check_step, signal_varies
 from .layer import param_groups
 from .tethergate import TetherGate, advance_gates, floor_schedule
 
@@ -75,7 +75,10 @@ def _learning_rates(optimizer: Optimizer, gates: dict[str, TetherGate]) -> list[
     rates = {id(group): float(group["lr"]) for group in optimizer.param_groups}
     return [rates[id(homes.get(id(gate.theta), optimizer.param_groups[0]))] for gate in gates.values()]
 
-# %% ../nbs/internals/gates/controller.ipynb #da1ebf8b
+# %% ../nbs/internals/gates/controller.ipynb #7f1d58f9
+_READINGS = ("floor", "theta", "anchor", "opening", "signal_mean", "signal_var", "center", "scale")
+
+
 class GateHistory(TypedDict):
     "One gate's record: lists with an entry per recorded step, then the settings that fix its curve."
 
@@ -83,10 +86,10 @@ class GateHistory(TypedDict):
     floor: list[float]
     theta: list[float]
     anchor: list[float]
-    opening: list[float]
-    signal_mean: list[float]
+    opening: list[float]  # The mean of g since the previous step; NaN if the gate saw nothing
+    signal_mean: list[float]  # Running, in the signal's own units
     signal_var: list[float]
-    center: list[float]
+    center: list[float]  # Theta and the anchor are in the units of `(s - center) * scale`
     scale: list[float]
     beta: float
     g_target: float
@@ -193,7 +196,7 @@ class GateController:
         "Each gate's record, as plain lists and numbers. Reading it waits for the device once."
         records: dict[str, Any] = {}
         for (name, gate), series in zip(self.gates.items(), self._table().permute(2, 1, 0).tolist(), strict=True):
-            records[name] = {"step": list(self._rows), **dict(zip(GateReadings._fields, series, strict=True))}
+            records[name] = {"step": list(self._rows), **dict(zip(_READINGS, series, strict=True))}
             records[name] |= {"beta": gate.beta, "g_target": gate.g_target, "arg_min": gate.arg_min}
         return records
 
@@ -226,16 +229,17 @@ class GateController:
         first, length, start, end = ramp or (0, 0, 0.0, 0.0)
         return end if self.steps >= first + length else start + (end - start) * (self.steps - first) / length
 
-    def _record(self, readings: GateReadings) -> None:
+    def _record(self, stack: GateStack) -> None:
         if (self.steps - 2) % self.history_stride:  # the previous row was kept only for being the latest
             self._rows.pop(self.steps - 1, None)
         while len(self._rows) >= self.max_history:
             self.history_stride *= 2
             self._rows = {at: row for at, row in self._rows.items() if (at - 1) % self.history_stride == 0}
+        readings = stack.floor, stack.theta, stack.anchor, stack.opening, stack.mean, stack.variance, *stack.units
         self._rows[self.steps] = torch.stack(readings)
 
     def _table(self) -> Tensor:
         "`(steps, readings, gates)`, on the CPU."
         if not (rows := list(self._rows.values())):
-            return torch.zeros(0, len(GateReadings._fields), len(self.gates))
+            return torch.zeros(0, len(_READINGS), len(self.gates))
         return torch.stack([row.to(rows[-1].device) for row in rows]).cpu()

@@ -16,12 +16,11 @@ from .layer import Layer
 from .push import N_PUSH_STATISTICS
 from .sphere import cosines, normalize, tangent
 
-# %% ../nbs/internals/layers/flow.ipynb #a584009d
+# %% ../nbs/internals/layers/flow.ipynb #f378e5ec
 class FlowAttention(Layer):
     "Moves each embedding over the sphere along a learned flow, given its cosines to the anchors."
 
     keep_fp32 = ("gate", "push_statistics")
-    push_statistics: Tensor
 
     def __init__(
         self,
@@ -45,7 +44,7 @@ class FlowAttention(Layer):
         self.velocity = nn.Linear(2 * flow_dim, flow_dim)
         self.back = nn.Linear(flow_dim, dim)
         self.gate_init, self.gate = gate_init, nn.Parameter(torch.tensor(float(gate_init)))
-        self.register_buffer("push_statistics", torch.zeros(N_PUSH_STATISTICS))
+        self.push_statistics = nn.Buffer(torch.zeros(N_PUSH_STATISTICS))
 
     def forward(
         self,

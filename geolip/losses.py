@@ -6,17 +6,17 @@
 __all__ = ['ce_loss', 'ce_loss_paired', 'nce_loss', 'assign_nce_loss', 'bridge_loss', 'bridge_loss_paired', 'assign_bce_loss',
            'attraction_loss', 'spread_loss', 'cv_loss']
 
-# %% ../nbs/tutorial/11_losses.ipynb #da5d95c7
+# %% ../nbs/tutorial/11_losses.ipynb #11a5fed0
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from . import sphere
 from .checks import check_count, check_range
-from .clouds import check_rows, check_targets, random_simplices, volume_cv
+from .clouds import as_targets, check_rows, draw_simplices, volume_cv
 from .precision import precise
 
-# %% ../nbs/tutorial/11_losses.ipynb #226be4ae
+# %% ../nbs/tutorial/11_losses.ipynb #01923fd7
 def ce_loss(
     logits: Tensor,  # `(B, classes)`
     targets: Tensor,  # `(B,)` class numbers, or `(B, classes)` probabilities
@@ -24,12 +24,11 @@ def ce_loss(
 ) -> tuple[Tensor, Tensor]:
     "Cross-entropy, and accuracy."
     check_rows(logits=logits)
-    check_targets("targets", targets, *logits.shape)
     check_range("label_smoothing", label_smoothing, 0, 1)
-    soft = targets.ndim == 2
-    targets = precise(targets) if soft else targets.long()
+    targets = as_targets("targets", targets, *logits.shape)
     loss = F.cross_entropy(precise(logits), targets, label_smoothing=label_smoothing)
-    return loss, (logits.argmax(1) == (targets.argmax(1) if soft else targets)).float().mean()
+    answers = targets.argmax(1) if targets.ndim == 2 else targets
+    return loss, (logits.argmax(1) == answers).float().mean()
 
 
 def ce_loss_paired(
@@ -37,10 +36,10 @@ def ce_loss_paired(
 ) -> tuple[Tensor, Tensor]:
     "`ce_loss`, averaged over two views."
     check_rows(logits1=logits1, logits2=logits2)
-    check_targets("targets", targets, *logits1.shape)
+    targets = as_targets("targets", targets, *logits1.shape)
     return ce_loss(torch.cat([logits1, logits2]), torch.cat([targets, targets]), label_smoothing)
 
-# %% ../nbs/tutorial/11_losses.ipynb #eba3e663
+# %% ../nbs/tutorial/11_losses.ipynb #82ca07bf
 def nce_loss(
     z1: Tensor,  # `(B, D)`, one view
     z2: Tensor | None,  # `(B, D)`, the other view in the same order, or None if there is only one
@@ -69,7 +68,7 @@ def nce_loss(
 
 def _same_class(labels: Tensor, n_rows: int) -> Tensor:
     "`(B, B)`: the chance that two rows have the same class."
-    check_targets("labels", labels, n_rows)
+    labels = as_targets("labels", labels, n_rows)
     if labels.ndim == 1:
         return labels[:, None] == labels
     return sphere.cosines(labels, labels).detach()
@@ -81,7 +80,7 @@ def assign_nce_loss(
     "`nce_loss` on two views' assignments `(B, A)`, which are not normalised."
     return nce_loss(a1, a2, temperature, normalize=False, labels=labels)
 
-# %% ../nbs/tutorial/11_losses.ipynb #ef2324b0
+# %% ../nbs/tutorial/11_losses.ipynb #45c4c986
 def bridge_loss(
     bridge: Tensor,  # `(B, A)` logits: the patchwork's guess at the assignment
     assign: Tensor,  # `(B, A)`, each row summing to 1
@@ -89,7 +88,8 @@ def bridge_loss(
 ) -> tuple[Tensor, Tensor]:
     "Cross-entropy against the soft assignment, and how often both name the same anchor."
     check_rows(bridge=bridge, assign=assign)
-    return ce_loss(bridge, precise(assign.detach() if detach_targets else assign))
+    loss = F.cross_entropy(precise(bridge), precise(assign.detach() if detach_targets else assign))
+    return loss, (bridge.argmax(1) == assign.argmax(1)).float().mean()
 
 
 def bridge_loss_paired(
@@ -126,7 +126,7 @@ def spread_loss(anchors: Tensor, target_cos: float = 0.0) -> Tensor:
     unit, n_pairs = sphere.normalize(anchors), len(anchors) * (len(anchors) - 1) // 2
     return (sphere.cosines(unit, unit) - target_cos).relu().triu(1).sum() / max(n_pairs, 1)
 
-# %% ../nbs/tutorial/11_losses.ipynb #2d92eba4
+# %% ../nbs/tutorial/11_losses.ipynb #165562a7
 def cv_loss(
     emb: Tensor,  # `(B, D)`; only the rows' directions count
     target: float = 0.22,
@@ -142,7 +142,6 @@ def cv_loss(
     emb = sphere.normalize(emb) if normalize else precise(emb)
     if len(emb) < n_points:
         return (emb * 0).sum()
-    picks = random_simplices(len(emb), n_samples, n_points, device=emb.device)
-    points = emb.index_select(0, picks.flatten()).view(n_samples, n_points, -1)
+    points = draw_simplices(emb, n_samples, n_points)  # (samples, points, D)
     cv, flat = volume_cv(points[:, 1:] - points[:, :1])
     return (cv - target).masked_fill(flat, 0).square()

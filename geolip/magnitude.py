@@ -18,12 +18,11 @@ from .patchwork import GroupedLinear, compartment_mean, spread_to_anchors
 from .precision import precise
 from .relay import RelayLayer
 
-# %% ../nbs/tutorial/07_magnitude.ipynb #4225a2f2
+# %% ../nbs/tutorial/07_magnitude.ipynb #1209971d
 class MagnitudeFlow(Layer):
     "From an embedding, its distances and its length before normalising, a scale per compartment."
 
     keep_fp32 = ("bias",)
-    bias: Tensor
 
     def __init__(
         self,
@@ -50,7 +49,7 @@ class MagnitudeFlow(Layer):
         relays = [RelayLayer(width, 16, pw_hidden=hidden_dim, gate=gate) for _ in range(n_layers)]
         self.layers = nn.Sequential(*relays)
         self.head_in, self.head_out = GroupedLinear(n_comp, 16, 8), GroupedLinear(n_comp, 8, 1)
-        self.register_buffer("bias", torch.zeros(n_comp))
+        self.bias = nn.Buffer(torch.zeros(n_comp))
 
     def forward(
         self,

@@ -6,7 +6,7 @@
 __all__ = ['cayley_menger_vol2', 'cv_metric', 'cv_multi_scale', 'cv_uniform', 'cv_dimension', 'effective_rank', 'pair_angles',
            'mean_pairwise_angle']
 
-# %% ../nbs/tutorial/10_measures.ipynb #3e9ad14e
+# %% ../nbs/tutorial/10_measures.ipynb #1dd9ac99
 import math
 from collections.abc import Iterable
 
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from .checks import check_count, check_range
-from .clouds import as_rows, random_simplices, volume_cv
+from .clouds import as_rows, draw_simplices, random_simplices, volume_cv
 from .precision import no_autocast, precise
 from .sphere import angle, cosines, normalize
 
@@ -31,7 +31,7 @@ def cayley_menger_vol2(points: Tensor | np.ndarray) -> Tensor:
     with no_autocast(edges):
         return torch.linalg.det(edges @ edges.mT).clamp_min(0) * (r <= dim)  # or else it is flat
 
-# %% ../nbs/tutorial/10_measures.ipynb #1d6eab76
+# %% ../nbs/tutorial/10_measures.ipynb #6ab647be
 def cv_metric(
     emb: Tensor | np.ndarray,  # `(N, D)`
     n_samples: int = 200,  # How many simplices to draw
@@ -46,7 +46,7 @@ def cv_metric(
     emb = as_rows(emb)
     if len(emb) < n_points:
         return math.nan
-    points = normalize(emb[random_simplices(len(emb), n_samples, n_points, generator, emb.device)])
+    points = normalize(draw_simplices(emb, n_samples, n_points, generator))  # (samples, points, D)
     cv, flat = volume_cv(points.diff(dim=1).cpu().double(), batched)  # edges from each to the next
     return math.nan if flat else cv.item()
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['nearest_neighbours', 'knn_accuracy', 'anchor_use', 'anchors_in_use', 'share_near_anchor', 'compartment_correlation']
 
-# %% ../nbs/internals/layers/neighbours.ipynb #974a2d7a
+# %% ../nbs/internals/layers/neighbours.ipynb #c0374568
 import math
 
 import numpy as np
@@ -16,10 +16,10 @@ from torch import Tensor
 from .checks import check_choice, check_count, check_range
 from .clouds import as_rows
 from .precision import no_autocast
-from .speedups import row_argmax
-from .sphere import angle, cosines, normalize
+from .speedups import row_argmax, search_cosines
+from .sphere import angle, normalize
 
-# %% ../nbs/internals/layers/neighbours.ipynb #efe7b216
+# %% ../nbs/internals/layers/neighbours.ipynb #70b55509
 def _keep_best(best: Tensor, index: Tensor, cos: Tensor, start: int) -> None:
     "Merge a tile of cosines, whose first column is reference row `start`, into the running `best` and `index`."
     k = best.shape[1]
@@ -35,12 +35,12 @@ def nearest_neighbours(
     reference: Tensor | np.ndarray | None = None,  # `(M, D)`; if not given, each query's fellow rows
     k: int = 1,
     *,
-    tile: int | None = None,  # Rows compared at a time: 768 on a CPU and 8,192 elsewhere
+    tile: int | None = None,  # Rows compared at a time: 640 on a CPU and 8,192 elsewhere
 ) -> tuple[Tensor, Tensor]:  # Cosines and row numbers, both `(N, k)`, nearest first
     "The `k` reference rows at the smallest angles from each query, found exactly and in linear memory."
-    query, own = as_rows(query, "query"), reference is None
-    reference = query if reference is None else as_rows(reference, "reference").to(query.dtype).to(query.device)
-    tile = (768 if query.is_cpu else 8192) if tile is None else tile
+    query, own = normalize(as_rows(query, "query")), reference is None
+    reference = query if reference is None else normalize(as_rows(reference, "reference")).to(query)
+    tile = (640 if query.is_cpu else 8192) if tile is None else tile
     check_count("k", k)
     check_count("tile", tile)
     if reference.shape[1] != query.shape[1]:
@@ -50,9 +50,8 @@ def nearest_neighbours(
     best = query.new_full((len(query), k), -math.inf)
     index = torch.zeros_like(best, dtype=torch.long)
     for i in range(0, len(query), tile):
-        unit = normalize(query[i : i + tile])
         for j in range(i if own else 0, len(reference), tile):
-            cos = cosines(unit, normalize(reference[j : j + tile]))
+            cos = search_cosines(query[i : i + tile], reference[j : j + tile])
             if own and i == j:
                 cos.fill_diagonal_(-math.inf)
             elif own:  # the same tile, read by columns

@@ -45,7 +45,7 @@ def _check_compartments(n_anchors: int, n_comp: int) -> None:
     if n_anchors < n_comp:
         raise ValueError(f"n_anchors must be at least n_comp={n_comp}; got {n_anchors}")
 
-# %% ../nbs/tutorial/05_patchwork.ipynb #5635774b
+# %% ../nbs/tutorial/05_patchwork.ipynb #a580a451
 def _grouped_linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return torch.baddbmm(bias, x.to(weight.dtype).transpose(0, 1), weight).transpose(0, 1)
 
@@ -80,14 +80,14 @@ class GroupedNorm(nn.Module):
         self.bias = nn.Parameter(torch.zeros(groups, 1, width))
 
     def forward(self, x: Tensor) -> Tensor:
-        normed = F.layer_norm(x.transpose(0, 1), x.shape[-1:])  # groups first, like the weights
-        return torch.addcmul(self.bias, normed, self.weight).transpose(0, 1)
+        normed = F.layer_norm(x.contiguous(), x.shape[-1:])
+        return torch.addcmul(self.bias.squeeze(1), normed, self.weight.squeeze(1))
 
     def reset_parameters(self) -> None:
         nn.init.ones_(self.weight)
         nn.init.zeros_(self.bias)
 
-# %% ../nbs/tutorial/05_patchwork.ipynb #df63a799
+# %% ../nbs/tutorial/05_patchwork.ipynb #3aa9d190
 class Patchwork(Layer):
     "One small MLP per compartment of anchors: `(..., n_anchors)` to `(..., n_comp * d_comp)`."
 
@@ -122,6 +122,3 @@ class Patchwork(Layer):
         sizes = _deal(self.weight.new_ones(self.n_anchors), self.n_comp).sum(-1)
         self.weight.uniform_(-1, 1).mul_(spread_to_anchors(sizes.rsqrt(), self.n_anchors)[:, None])
         self.bias.uniform_(-1, 1).mul_(sizes.rsqrt()[:, None, None])
-
-    def extra_repr(self) -> str:
-        return f"n_anchors={self.n_anchors}, n_comp={self.n_comp}, d_comp={self.d_comp}"

@@ -6,17 +6,17 @@
 __all__ = ['PUSH_STRATEGIES', 'N_PUSH_STATISTICS', 'class_centroids', 'share_anchors', 'anchor_targets', 'AnchorPush',
            'EmbeddingBuffer']
 
-# %% ../nbs/tutorial/08_push.ipynb #662772df
+# %% ../nbs/tutorial/08_push.ipynb #b5793ffe
 import numpy as np
 import torch
 import torch.nn.functional as F
 from scipy.optimize import linear_sum_assignment
-from torch import Tensor
+from torch import Tensor, nn
 
 from .checks import check_choice, check_count, check_counts, check_range
 from .constellation import Constellation
 from .layer import Layer
-from .speedups import row_argmax
+from .speedups import row_argmax, search_cosines
 from .sphere import angle, cosines, normalize, slerp, tangent
 
 # %% ../nbs/tutorial/08_push.ipynb #7253cca9
@@ -64,12 +64,12 @@ def _directions(c: Tensor, j: Tensor, k: Tensor) -> Tensor:
     mirror = normalize(c + F.pad(c.new_ones(1), (dim - 1, 0)))
     return normalize(tangent(at_pole - 2 * (at_pole * mirror).sum(1, keepdim=True) * mirror, c))
 
-# %% ../nbs/tutorial/08_push.ipynb #268c081f
+# %% ../nbs/tutorial/08_push.ipynb #2097c8fe
 def _use(emb: Tensor, anchors: Tensor) -> Tensor:
-    nearest = torch.cat([row_argmax(cosines(rows, anchors)) for rows in emb.split(2048)])
+    nearest = torch.cat([row_argmax(search_cosines(rows, anchors)) for rows in emb.split(2048)])
     return nearest.bincount(minlength=len(anchors)).to(anchors) * (len(anchors) / len(emb))
 
-# %% ../nbs/tutorial/08_push.ipynb #7cb52cf4
+# %% ../nbs/tutorial/08_push.ipynb #3e7d400e
 PUSH_STRATEGIES = {
     "raw": {"lr": 0.1},
     "momentum": {"alpha": 0.05, "beta": 0.02, "dead_step": 0.5},
@@ -80,15 +80,6 @@ _METRICS = ("drift_mean", "drift_max", "target_angle", "use_min", "use_max")
 _COUNTS = ("active", "dead", "classes")
 
 
-def _settle_options(strategy: str, given: dict[str, float]) -> dict[str, float]:
-    check_choice("strategy", strategy, PUSH_STRATEGIES)
-    defaults = {"spread": 0.1, "decay": 0.9, "dead_below": 0.1} | PUSH_STRATEGIES[strategy]
-    for name, value in given.items():
-        check_choice(f"an option of the {strategy!r} push", name, defaults)
-        check_range(name, value, 0, 1, {"spread": "(]", "decay": "[)"}.get(name, "[]"))
-    return defaults | given
-
-
 def _check_batch(emb: Tensor, labels: Tensor, dim: int) -> None:
     if emb.ndim != 2 or emb.shape[1] != dim or labels.shape != emb.shape[:1]:
         got = f"{tuple(emb.shape)} and {tuple(labels.shape)}"
@@ -96,16 +87,11 @@ def _check_batch(emb: Tensor, labels: Tensor, dim: int) -> None:
     if labels.is_floating_point():
         raise ValueError(f"labels must be integers; got {labels.dtype}")
 
-# %% ../nbs/tutorial/08_push.ipynb #76556e3f
+# %% ../nbs/tutorial/08_push.ipynb #607b16c6
 class AnchorPush(Layer):
     "Moves the anchors of a constellation toward class centroids, outside the optimiser."
 
     keep_fp32 = ("momentum", "summary", "previous", "mean_use", "mean_drift")
-    momentum: Tensor
-    summary: Tensor
-    previous: Tensor
-    mean_use: Tensor
-    mean_drift: Tensor
 
     def __init__(
         self,
@@ -117,13 +103,18 @@ class AnchorPush(Layer):
         super().__init__()
         check_count("n_anchors", n_anchors)
         check_count("the push's dim", dim, 3)
-        self.strategy, self.options = strategy, _settle_options(strategy, options)
-        gru = strategy == "gru"
-        self.register_buffer("momentum", torch.zeros(n_anchors, dim))
-        self.register_buffer("summary", torch.zeros(N_PUSH_STATISTICS))
-        self.register_buffer("previous", torch.zeros(n_anchors, dim) if gru else None)
-        self.register_buffer("mean_use", torch.ones(n_anchors) if gru else None)
-        self.register_buffer("mean_drift", torch.zeros(n_anchors) if gru else None)
+        check_choice("strategy", strategy, PUSH_STRATEGIES)
+        defaults = {"spread": 0.1, "decay": 0.9, "dead_below": 0.1} | PUSH_STRATEGIES[strategy]
+        for name, value in options.items():
+            check_choice(f"an option of the {strategy!r} push", name, defaults)
+            check_range(name, value, 0, 1, {"spread": "(]", "decay": "[)"}.get(name, "[]"))
+        self.strategy, self.options = strategy, defaults | options
+        self.momentum = nn.Buffer(torch.zeros(n_anchors, dim))
+        self.summary = nn.Buffer(torch.zeros(N_PUSH_STATISTICS))
+        if strategy == "gru":
+            self.previous = nn.Buffer(torch.zeros(n_anchors, dim))
+            self.mean_use = nn.Buffer(torch.ones(n_anchors))
+            self.mean_drift = nn.Buffer(torch.zeros(n_anchors))
 
     @torch.no_grad()
     def push(
@@ -184,21 +175,18 @@ class AnchorPush(Layer):
     def extra_repr(self) -> str:
         return ", ".join([repr(self.strategy), *(f"{k}={v}" for k, v in self.options.items())])
 
-# %% ../nbs/tutorial/08_push.ipynb #12ff0e0e
+# %% ../nbs/tutorial/08_push.ipynb #d4d58cab
 class EmbeddingBuffer(Layer):
     "The last `capacity` embeddings in `.emb`, and their `.labels`, which are -1 for empty rows."
 
     keep_fp32 = ("emb",)
-    emb: Tensor
-    labels: Tensor
-    cursor: Tensor
 
     def __init__(self, capacity: int, dim: int) -> None:
         super().__init__()
         check_counts(capacity=capacity, dim=dim)
-        self.register_buffer("emb", torch.zeros(capacity, dim))
-        self.register_buffer("labels", torch.full((capacity,), -1))
-        self.register_buffer("cursor", torch.tensor(0))
+        self.emb = nn.Buffer(torch.zeros(capacity, dim))
+        self.labels = nn.Buffer(torch.full((capacity,), -1))
+        self.cursor = nn.Buffer(torch.tensor(0))
 
     @torch.no_grad()
     def add(self, emb: Tensor, labels: Tensor) -> None:

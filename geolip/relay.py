@@ -46,13 +46,12 @@ def _make_gate(size: int, start: float, dim: int, make: Any) -> "_ColdGate | _Si
     check_range("gate_init", start)
     return _ColdGate(size, start) if make is None else _SignalGate(size, start, dim, make)
 
-# %% ../nbs/tutorial/06_relay.ipynb #52807d08
+# %% ../nbs/tutorial/06_relay.ipynb #5a440b40
 class RelayLayer(Layer):
     "Measure each patch of `(..., input_dim)` along its anchors' paths, and add a gated reading."
 
     keep_fp32 = ("anchors", "home")
     no_decay = ("anchors",)
-    home: Tensor
 
     def __init__(
         self,
@@ -73,7 +72,7 @@ class RelayLayer(Layer):
         self.input_dim, self.patch_dim = input_dim, patch_dim
         self.n_anchors, self.n_phases = n_anchors, n_phases
         self.n_patches = n = input_dim // patch_dim
-        self.register_buffer("home", precise(torch.empty(n, n_anchors, patch_dim)))
+        self.home = nn.Buffer(precise(torch.empty(n, n_anchors, patch_dim)))
         self.anchors = nn.Parameter(torch.empty_like(self.home))
         self.reset_parameters()
         self.norm = nn.LayerNorm(input_dim)
@@ -109,16 +108,13 @@ class RelayLayer(Layer):
         self.home.copy_(normalize(torch.randn_like(self.home)))
         self.anchors.copy_(self.home)
 
-    def extra_repr(self) -> str:
-        return f"patch_dim={self.patch_dim}, n_anchors={self.n_anchors}, n_phases={self.n_phases}"
-
 
 def _patch_cosines(u: Tensor, points: Tensor) -> Tensor:
     "Between `(N, P, D)` unit patches and each patch's own `(P, K, D)` points: `(N, P, K)`."
     with no_autocast(u):
         return torch.bmm(u.transpose(0, 1), points.mT).transpose(0, 1)
 
-# %% ../nbs/tutorial/06_relay.ipynb #ab5bf7bf
+# %% ../nbs/tutorial/06_relay.ipynb #891efaaf
 class ConstellationRelay(Layer):
     "Add to each token of `(B, D)` or `(B, S, D)` a gated reading of its distances to anchors."
 
@@ -149,14 +145,13 @@ class ConstellationRelay(Layer):
         check_features("x", x, self.dim)
         d, _ = self.constellation(self.norm(x.to(self.norm.weight.dtype)))  # (..., A)
         g = self.gate(1 - d.amin(-1, keepdim=True), mask)  # (D,) from the cold gate
-        return (x + g * self.out(self.patchwork(d))).to(x.dtype)
+        return torch.addcmul(x, g, self.out(self.patchwork(d))).to(x.dtype)  # x + g * reading
 
-# %% ../nbs/tutorial/06_relay.ipynb #d20618cf
+# %% ../nbs/tutorial/06_relay.ipynb #02acb8ef
 class _SignalGate(Layer):
     "A gate module's opening, times `size` learned scales that start cold."
 
     keep_fp32 = ("scale", "last_mean")
-    last_mean: Tensor  # over the latest training batch
 
     def __init__(self, size: int, start: float, dim: int, make: Callable[[], nn.Module]) -> None:
         super().__init__()
@@ -165,7 +160,7 @@ class _SignalGate(Layer):
             raise ValueError(f"gate must make a module, as gate=TetherGate does; got {type(make)}")
         self.start, self.gain, self.opening = start, dim**0.5 / 2, opening
         self.scale = nn.Parameter(torch.full((size,), float(start)).sigmoid())
-        self.register_buffer("last_mean", self.scale.detach().mean())
+        self.last_mean = nn.Buffer(self.scale.detach().mean())  # over the latest training batch
 
     def forward(self, cos: Tensor, mask: Tensor | None = None) -> Tensor:
         if mask is None:

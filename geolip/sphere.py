@@ -15,12 +15,12 @@ from torch import Tensor
 from .checks import check_range
 from .precision import no_autocast, precise
 
-# %% ../nbs/tutorial/01_sphere.ipynb #7e509e3d
+# %% ../nbs/tutorial/01_sphere.ipynb #9e80c8ad
 def normalize(x: Tensor) -> Tensor:
     "Scale each row (the last axis) to unit length, in float32 or better. A zero row stays zero."
     x = precise(x)
-    length = F.threshold(x.norm(dim=-1, keepdim=True), 1e-12, 1.0)  # 1 where there is none
-    return x * length.reciprocal()
+    length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+    return x * F.threshold(length, 1e-12, 1.0).reciprocal()  # 1 where there is no length
 
 
 def cosines(points: Tensor, anchors: Tensor) -> Tensor:
@@ -41,7 +41,7 @@ def angle(a: Tensor, b: Tensor) -> Tensor:
     a, b = precise(a), precise(b)
     return 2 * torch.atan2((a - b).norm(dim=-1), (a + b).norm(dim=-1))
 
-# %% ../nbs/tutorial/01_sphere.ipynb #7606795f
+# %% ../nbs/tutorial/01_sphere.ipynb #b40d863e
 def slerp(
     a: Tensor,  # `(..., D)` unit rows, reached at `t = 0`
     b: Tensor,  # `(..., D)` non-zero rows, whose direction is reached at `t = 1`
@@ -58,7 +58,7 @@ def slerp(
 
 def _heading(a: Tensor, b: Tensor, cos: Tensor) -> Tensor:
     w = tangent(a + b, a)  # equals tangent(b, a), but loses no digits when b is nearly -a
-    opposite = w.detach().norm(dim=-1, keepdim=True) < -1e-5 * cos.detach()
+    opposite = w.norm(dim=-1, keepdim=True) < -1e-5 * cos
     tiny = torch.zeros_like(a).scatter(-1, a.abs().argmin(-1, keepdim=True), 1e-12)
     return w.masked_fill(opposite, 0) + tangent(tiny, a)
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['floor_schedule', 'TetherGate', 'advance_gates', 'tethergate_step']
 
-# %% ../nbs/tutorial/09_tethergate.ipynb #3bd10d22
+# %% ../nbs/tutorial/09_tethergate.ipynb #30e4f77e
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from .checks import check_choice, check_count, check_range
-from .gate_state import GateReadings, GateStack, GateState, check_step, standard_scale
+from .gate_state import GateStack, GateState, check_step, standard_scale
 from .precision import precise
 
 # %% ../nbs/tutorial/09_tethergate.ipynb #c08
@@ -41,7 +41,7 @@ def floor_schedule(
     progress = min((step - ramp_start) / (ramp_end - ramp_start), 1.0)
     return f_min + (1 - f_min) * (1 + math.cos(math.pi * progress)) / 2
 
-# %% ../nbs/tutorial/09_tethergate.ipynb #0a7c344e
+# %% ../nbs/tutorial/09_tethergate.ipynb #7257dd79
 class TetherGate(GateState):
     "A gate in `[floor, 1]` that compares a signal with a learned threshold on a spring."
 
@@ -98,11 +98,7 @@ class TetherGate(GateState):
         "The threshold that this gate's own signal asks for: its local anchor."
         return _anchors(GateStack([self]))[0]
 
-    def extra_repr(self) -> str:
-        names = ("beta", "g_target", "standardize", "calibrate")
-        return ", ".join(f"{name}={getattr(self, name)}" for name in names)
-
-# %% ../nbs/tutorial/09_tethergate.ipynb #5ee25a17
+# %% ../nbs/tutorial/09_tethergate.ipynb #ce7a88aa
 def _anchors(stack: GateStack) -> Tensor:
     "Each gate's local anchor: its mean signal, less `logit(g_target) / beta`."
     center, scale = stack.units
@@ -121,7 +117,7 @@ def advance_gates(
     anchor: str = "global",  # `"global"` or `"local"`
     max_offset: float | None = 2.0,  # In logits, how far a global anchor may be from the local
     group: "dist.ProcessGroup | None" = None,  # The ranks that share these gates; by default all
-) -> GateReadings:
+) -> GateStack:  # What the step saw and did
     "Update the running means, apply the spring and set the floors. Frozen gates are left alone."
     check_step(len(gates), floor, k, anchor, max_offset)
     stack = GateStack(gates)
@@ -134,7 +130,8 @@ def advance_gates(
             shift = (shift * stack.beta).clamp(-max_offset, max_offset) / stack.beta
         target = target + shift * sharing
     theta = stack.theta.lerp(target, active.minimum(stack.each(k)))  # the spring; k is at most 1
-    return stack.write_back(floor, theta, target)
+    stack.write_back(floor, theta, target)
+    return stack
 
 # %% ../nbs/tutorial/09_tethergate.ipynb #6b7dcc2f
 def tethergate_step(

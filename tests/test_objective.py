@@ -158,3 +158,21 @@ def test_no_host_sync_on_cuda(constellation, n_rows):
 def test_mistakes_are_named(constellation, n_rows, options, message):
     with pytest.raises(ValueError, match=message):
         three_domain_loss(outputs(n_rows, constellation), TARGETS, constellation, **options)
+
+
+@pytest.mark.parametrize("row", [[1.0, 1, 0], [0.0, 0, 0], [0.3, 0.3, 0.3], [1.5, -0.5, 0]])
+def test_soft_targets_that_are_not_probabilities_are_refused(constellation, row):
+    out, targets = outputs(6, constellation), F.one_hot(TARGETS).float()
+    targets[2] = torch.tensor(row)
+    with pytest.raises(ValueError, match="each row summing to 1"):
+        three_domain_loss(out, targets, constellation)
+    with pytest.raises(ValueError, match="each row summing to 1"):
+        losses.nce_loss(out["embedding"], None, labels=targets)
+    compiled = torch.compile(losses.ce_loss, fullgraph=True, backend="eager")
+    assert compiled(out["logits"], targets)[0].isnan()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_soft_targets_may_be_rounded_to_sixteen_bits(dtype):
+    logits, targets = torch.randn(200, 1000), torch.randn(200, 1000).mul(3).softmax(1)
+    assert_close(losses.ce_loss(logits, targets.to(dtype))[0], F.cross_entropy(logits, targets), atol=0, rtol=1e-3)

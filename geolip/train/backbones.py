@@ -23,9 +23,9 @@ from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
 from ..data.preprocessing import Preprocessing
+from ..encoder import pool
 from ..layer import Layer
 from ..messages import log
-from ..module_tools import pool
 from ..precision import precise
 
 # %% ../../nbs/internals/train/backbones.ipynb #241b86a6
