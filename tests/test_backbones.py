@@ -1,4 +1,5 @@
 import json
+import math
 import os
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from torch import nn
 
 import geolip
 from geolip.train.backbones import DEFAULT_BACKBONE, DEFAULT_SIZE
+from geolip.train.evaluation import extract
 
 QUICK = {"epochs": 3, "batch_size": 8, "progress": False, "device": "cpu"}
 WHOLE_FRAME = {"crop_pct": 1.0, "crop_mode": "squash"}
@@ -85,3 +87,67 @@ def test_a_module_gets_the_size_that_suits_it(tmp_path, caplog):
         assert geolip.load(folder, backbone=vit, device="cpu").predict(FLOWERS[:2]) == run.predict(FLOWERS[:2])
     assert geolip.fit(data, backbone=nn.Conv2d(3, 8, 16, 16), **QUICK).model.preprocessing.shape == (224, 224, 3)
     assert "does not state its input size" in caplog.text
+
+
+class Counted(nn.Sequential):
+    "A backbone that counts the pictures it is given, and is interrupted after `limit` of them."
+
+    seen, limit = 0, math.inf
+
+    def forward(self, x):
+        if Counted.seen >= Counted.limit:
+            raise KeyboardInterrupt
+        Counted.seen += len(x)
+        return super().forward(x)
+
+
+def counted(seed=0, activation=nn.ReLU):
+    torch.manual_seed(seed)
+    return Counted(nn.Conv2d(1, 6, 8, 8), activation())
+
+
+@pytest.fixture
+def interrupted(stripes, tmp_path, monkeypatch):
+    "Start a run on 48 + 12 pictures, in batches of 16, and stop it before the held-out ones."
+
+    def start(head="anchors"):
+        options = {"image_size": 80, "head": head, **QUICK}
+        monkeypatch.setattr(Counted, "seen", 0)
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(Counted, "limit", 2 + 48)
+            geolip.fit(stripes, tmp_path, backbone=counted(), **options)
+        Counted.seen = 0
+        return options
+
+    return start
+
+
+@pytest.mark.parametrize("head", ["anchors", "linear"])
+@pytest.mark.parametrize("cut", [0, 1])
+def test_a_resumed_run_keeps_the_features_that_it_had(head, cut, stripes, interrupted, tmp_path):
+    options = interrupted(head)
+    for path in list(tmp_path.glob(".extracted/*"))[:cut]:
+        path.write_bytes(path.read_bytes()[:-40])
+    run = geolip.fit(stripes, tmp_path, backbone=counted(), resume=True, **options)
+    assert Counted.seen == 16 + 16 * cut + 12  # the first batch is always computed
+    assert not (tmp_path / ".extracted").exists()
+    unbroken = geolip.fit(stripes, backbone=counted(), **options)
+    if head == "anchors":
+        np.testing.assert_array_equal(run.features[0].x, unbroken.features[0].x)
+    torch.testing.assert_close(run.model.state_dict(), unbroken.model.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("change", [{"seed": 1}, {"activation": nn.GELU}])
+def test_kept_features_are_not_used_for_another_backbone(change, stripes, interrupted, tmp_path):
+    options = interrupted()
+    run = geolip.fit(stripes, tmp_path, backbone=counted(**change), resume=True, **options)
+    expected = geolip.fit(stripes, backbone=counted(**change), **options)
+    np.testing.assert_array_equal(run.features[0].x, expected.features[0].x)
+
+
+def test_kept_features_are_not_used_for_other_samples(stripes, tmp_path):
+    model = geolip.fit(stripes, backbone=counted(), image_size=80, **QUICK).model
+    x = np.random.default_rng(0).integers(0, 256, (40, 80, 80, 1), np.uint8)
+    extract(model, x, keep=tmp_path)
+    x[20] //= 2
+    np.testing.assert_array_equal(extract(model, x, keep=tmp_path), extract(model, x))

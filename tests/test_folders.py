@@ -136,9 +136,9 @@ def test_unreadable_files_are_named_and_labels_stay_aligned(tmp_path, caplog):
     assert_labels_match_pictures(data.train, data.classes)
     assert_labels_match_pictures(data.val, data.classes)
 
-    skipped = []
-    assert len(load_labelled(tmp_path, data.classes, data.preprocessing, skipped=skipped)) == 15
-    assert skipped == data.skipped
+    caplog.clear()
+    assert len(load_labelled(tmp_path, data.classes, data.preprocessing)) == 15
+    assert caplog.messages == [f"skipped {path}: {reason}" for path, reason in data.skipped]
 
     batches = list(read_inputs(tmp_path, data.preprocessing, 4))
     assert [len(names) for names, _, _ in batches] == [4, 4, 4, 4, 3]
@@ -235,6 +235,7 @@ def test_layout_with_two_readings_is_refused(tops, tmp_path):
     assert len(load_labelled(tmp_path / "data" / "all", tops, Preprocessing((8, 8, 3)))) == 6
     (tmp_path / "data" / "all").rename(tmp_path / "data" / "train")  # the way out that the message gives
     assert load_data(tmp_path / "data").classes == sorted(tops)
+    assert load_labelled(tmp_path / "data", sorted(tops), Preprocessing((8, 8, 3))).y.tolist() == [0, 0, 0, 1, 1, 1]
 
 
 def test_classes_that_only_look_like_parts(tmp_path):

@@ -132,3 +132,28 @@ def test_full_paths_from_another_machine_are_matched_by_their_end(home, tmp_path
 
 def test_excels_errors_are_no_labels(tmp_path):
     assert read(pictures(tmp_path), "id,label\n1,#VALUE!\n2,#REF!\n3,#NAME?\n10,#1\n") == {"010.jpg": "#1"}
+
+
+@pytest.mark.parametrize(
+    "mark",
+    ["NA", "<NA>", "NULL", "null", r"\N", "(null)", "[NULL]", "N/A", "n/a", "#N/A", "#WERT!", "#SPILL!", "Err:502"],
+)
+@pytest.mark.parametrize("labels", [("cat", "dog"), ("0", "1")])
+def test_what_programs_write_for_no_label_is_an_empty_cell(mark, labels, tmp_path, caplog):
+    found = read(pictures(tmp_path), f"id,label\n1,{labels[0]}\n2,{mark}\n3,{labels[1]}\n")
+    assert found == {"001.jpg": labels[0], "003.png": labels[1]}
+    assert "left out 1 row(s)" in caplog.text and repr(mark) in caplog.text
+
+
+@pytest.mark.parametrize("labels", [("Na", "Fe"), ("Null", "Eins"), ("None", "Mild"), ("none", "1"), ("-", "+")])
+def test_words_that_only_look_blank_are_classes(labels, tmp_path):
+    assert tuple(read(pictures(tmp_path), "id,label\n1,{}\n2,{}\n".format(*labels)).values()) == labels
+
+
+@pytest.mark.parametrize("labels", [("NA", "EU"), ("None", "2"), ("-", "cat"), ("?", "cat"), (".", "1")])
+def test_a_label_that_may_be_blank_or_a_class_is_refused_unless_the_run_has_it(labels, tmp_path):
+    text = "id,label\n1,{}\n2,{}\n".format(*labels)
+    with pytest.raises(ValueError, match=r"train\.csv: .* may be a class or no label; empty those cells"):
+        read(pictures(tmp_path), text)
+    assert tuple(read(tmp_path, text, classes=labels).values()) == labels
+    assert set(load_data(tmp_path / "train.csv", classes=labels).classes) == set(labels)

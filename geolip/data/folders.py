@@ -61,7 +61,7 @@ def find_files(folder: str | os.PathLike[str], roots: Collection[Path] = ()) -> 
     (folders, files), roots = _entries(os.fspath(folder)), [*roots, Path(folder).resolve()]
     return files + [path for below in folders if not _leads_back(below, roots) for path in find_files(below, roots)]
 
-# %% ../../nbs/internals/data/folders.ipynb #97819505
+# %% ../../nbs/internals/data/folders.ipynb #22675094
 _ROLES = {"train": "train|training", "val": "val|valid|validation", "test": "test|testing"}
 
 
@@ -109,7 +109,8 @@ def _part_folders(folder: str, classes: Collection[str]) -> tuple[str | None, st
         path for path in _entries(folder, False)[0] if _role(path) or not _leads_back(path, [Path(folder).resolve()])
     ]
     inside = {path: _entries(path, warn=False) for path in own}
-    if {_name(path) for path in inside} <= set(classes):
+    holds_classes = any(set(map(_name, below)) == set(classes) for below, _ in inside.values())
+    if set(map(_name, inside)) <= set(classes) and not holds_classes:
         return folder, None
     nested = [path for path, (below, files) in inside.items() if below and not any(map(header, files))]
     train, val, test = ([path for path in inside if _role(path) == role and inside[path][0]] for role in _ROLES)

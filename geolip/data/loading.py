@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Data', 'load_data', 'load_labelled']
 
-# %% ../../nbs/internals/data/loading.ipynb #ceff4a21
+# %% ../../nbs/internals/data/loading.ipynb #b7632cf7
 import hashlib
 import json
 import math
@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from ..checks import check_choice, check_count, check_range
+from ..checks import check_count, check_range
 from .images import open_image
 from .labels import Part, are_numbers, canonical, check_known, class_list, encode_labels, listing
 from .preprocessing import Preprocessing
@@ -27,7 +27,7 @@ from .splits import Marks, SampleRecord, Split, digest, find_copies, sample_hash
 from .store import LazyArray, chunks, lazy_join, store_array
 from ..messages import log
 
-# %% ../../nbs/internals/data/loading.ipynb #5b159633
+# %% ../../nbs/internals/data/loading.ipynb #7f277bcf
 @dataclass(frozen=True, eq=False)
 class Data:
     "Everything that training needs to know about its data."
@@ -51,10 +51,11 @@ def _stored(part: Part, to: Preprocessing) -> np.ndarray | LazyArray:
     if part.names:
         return part.x
     x, convert = part.x, to.converter(part.x)
-    if _grows(x, to) or (isinstance(x, LazyArray) and (x.shape[1:], x.dtype, to.crop or 1) == (to.shape, to.dtype, 1)):
+    ready = (x.shape[1:], x.dtype, to.crop or 1) == (to.shape, to.dtype, 1)
+    if ready and type(x) is np.ndarray:
+        return convert(x)
+    if _grows(x, to) or (ready and isinstance(x, LazyArray)):
         return LazyArray((len(x), *to.shape), to.dtype, lambda rows: convert(x[rows]))
-    if type(x) is np.ndarray and x.dtype == to.dtype and not to.is_image:
-        return np.ascontiguousarray(x)
     batches = map(convert, chunks(x))
     return store_array(batches) if isinstance(x, LazyArray | np.memmap) else np.concatenate(list(batches))
 
@@ -134,7 +135,7 @@ def _fingerprint(parts: Sequence[Part], classes: list[str]) -> str:
             digest.update(np.ascontiguousarray(batch).data)
     return digest.hexdigest()
 
-# %% ../../nbs/internals/data/loading.ipynb #476a10ca
+# %% ../../nbs/internals/data/loading.ipynb #9e44e72d
 def _as_size(image_size: Any, preprocessing: Preprocessing | None) -> Any:
     if image_size is None:
         return None
@@ -177,6 +178,7 @@ def load_data(
     file_column: str | None = None,  # Of a table
     label_column: str | None = None,
     record: SampleRecord | None = None,  # The record of the run that is being resumed or updated
+    classes: Sequence[str] = (),  # To resume a run, its classes
     known: Sequence[Any] | None = None,  # To update a run, its `label_values`. New classes follow them
     numbered: bool | None = None,  # And whether it is numbered; by default, if all its classes are numbers
 ) -> Data:
@@ -186,7 +188,7 @@ def load_data(
     size, known, skipped = _as_size(image_size, preprocessing), known or [], list[tuple[str, str]]()
     to: Any = replace(preprocessing, crop=crop) if preprocessing and crop is not None else preprocessing
     names = [name if isinstance(name, str) else str(int(name)) for name in known]
-    part, held_out = open_source(source, data_root, file_column, label_column, names)
+    part, held_out = open_source(source, data_root, file_column, label_column, names or classes)
     if old_format := record is not None and record.held is None and not known:
         part, held_out = _old_files(part), _old_files(held_out)
     if part is None:
@@ -217,7 +219,7 @@ def load_data(
     to = to if preprocessing or (given and len(train) == len(part.x)) else with_statistics(to, train.x)
     return Data(train, val, classes, to, skipped, _fingerprint(parts, classes), numbered, values, record)
 
-# %% ../../nbs/internals/data/loading.ipynb #3c1044c0
+# %% ../../nbs/internals/data/loading.ipynb #a9525efb
 def load_labelled(
     source: Any,  # As for `load_data`
     classes: Sequence[str],  # The run's classes
@@ -230,12 +232,8 @@ def load_labelled(
     part: str = "held_out",  # Or "all": the training part and then the held-out part, with their groups of copies
     record: SampleRecord | None = None,  # The run's record, to leave out what it trained on
     own: bool = False,  # This should be the run's own data: give exactly its held-out samples, or raise `ValueError`
-    skipped: list[tuple[str, str]] | None = None,  # Each unreadable file is added to this list, with the reason
 ) -> Split:
     "Load the held-out part of `source`, or all of it if it has none, to evaluate a trained run."
-    check_choice("part", part, ["held_out", "all"])
-    if numbered and not are_numbers(classes):
-        raise ValueError("numbered needs classes that are all different whole numbers")
     train, held_out = open_source(source, data_root, file_column, label_column, classes)
     if own and record and record.held and not record.given and train is not None and part != "all":
         held_out = None  # the training part was split
@@ -243,9 +241,7 @@ def load_labelled(
     def load(one: Any) -> Split:
         if are_files(one):
             encode_labels(one.labels, classes, numbered)  # an unknown class shows before the slow step
-        return _split(
-            read_part(one, preprocessing, [] if skipped is None else skipped), preprocessing, classes, numbered
-        )
+        return _split(read_part(one, preprocessing, []), preprocessing, classes, numbered)
 
     split = load(train if held_out is None else held_out)
     if part == "all":

@@ -6,7 +6,7 @@
 __all__ = ['default_size', 'drop_colour', 'with_range', 'with_statistics', 'decode', 'read_files', 'some_headers',
            'read_training_files', 'read_dataset', 'are_files', 'read_part', 'read_and_plan']
 
-# %% ../../nbs/internals/data/reading.ipynb #4e485990
+# %% ../../nbs/internals/data/reading.ipynb #c1d657a8
 import math
 import os
 import warnings
@@ -78,7 +78,7 @@ def with_statistics(to: Preprocessing, x: Any) -> Preprocessing:
     mean, std = origin[:, 0] + total / count, np.sqrt((squares / count - (total / count) ** 2).clip(0))
     return replace(to, mean=tuple(mean / unit), std=tuple(std / unit))
 
-# %% ../../nbs/internals/data/reading.ipynb #fd02514b
+# %% ../../nbs/internals/data/reading.ipynb #633cb8c8
 def decode(sources: Sequence[Any], to: Preprocessing) -> Iterator[np.ndarray | str]:
     "For each file or PIL image, in order, its stored sample or the reason why it cannot be read."
     to.check_reads_files()
@@ -95,10 +95,7 @@ def decode(sources: Sequence[Any], to: Preprocessing) -> Iterator[np.ndarray | s
         for start in range(0, len(sources), 128):
             some = sources[start : start + 128]
             light = all(isinstance(s, Image.Image) or not os.path.exists(s) or os.path.getsize(s) < 1500 for s in some)
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", module="PIL")  # we name the file; Pillow's warnings do not
-                results = list(map(attempt, some) if light else pool.map(attempt, some))
-            yield from results
+            yield from map(attempt, some) if light else pool.map(attempt, some)
 
 
 def read_files(part: Part, to: Preprocessing, skipped: list[tuple[str, str]]) -> Part:
@@ -115,7 +112,8 @@ def read_files(part: Part, to: Preprocessing, skipped: list[tuple[str, str]]) ->
         if not rows:
             raise ValueError("none of {} file(s) could be read; {}: {}".format(len(part.x), *skipped[-1]))
 
-    x = store_array(samples())
+    with warnings.catch_warnings(action="ignore"):  # we name the file; Pillow's warnings do not
+        x = store_array(samples(), len(part.x))
     for name in np.setdiff1d(part.labels, part.labels[rows]).tolist():
         log.warning("the class %r is lost: none of its files could be read", name)
     return part._replace(x=x, labels=part.labels[rows], names=[part.x[row] for row in rows])

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['NAMED_DATA', 'open_arrays', 'pick_samples', 'array_parts', 'open_source', 'holds_photos', 'read_inputs']
 
-# %% ../../nbs/internals/data/sources.ipynb #d98ef57d
+# %% ../../nbs/internals/data/sources.ipynb #5d2864c6
 import math
 import os
+import warnings
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -24,7 +25,6 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset, StackDataset
 
-from ..checks import check_count
 from .folders import find_files, list_folder
 from .labels import Part, canonical, labelled, listing, name_parts
 from .preprocessing import Preprocessing
@@ -111,7 +111,7 @@ def array_parts(arrays: Mapping[str, Any]) -> tuple[Part | None, Part | None]:
     named = name_parts([part for part in (train, held_out) if part], classes)
     return train and named[0], held_out and named[-1]
 
-# %% ../../nbs/internals/data/sources.ipynb #baa0713e
+# %% ../../nbs/internals/data/sources.ipynb #adc3711f
 NAMED_DATA = {"fashion-mnist": "FashionMNIST", "cifar10": "CIFAR10", "cifar100": "CIFAR100"}
 _IDX_BYTES = {"train-images": 47_040_016, "train-labels": 60_008, "t10k-images": 7_840_016, "t10k-labels": 10_008}
 
@@ -188,7 +188,7 @@ def open_source(
     raise ValueError(f"data must be a path, a name, a pair (x, y), a dict or a Dataset; got {type(source).__name__}")
 
 
-def holds_photos(source: Any, data_root: str | os.PathLike[str] | None = None, **columns: str | None) -> bool:
+def holds_photos(source: Any, **where: Any) -> bool:
     "Whether `source` is of 8-bit image files whose median shorter side is over 64 pixels, going by their headers."
     if isinstance(source, str | os.PathLike):
         if source in NAMED_DATA or not (Path(source).expanduser().is_dir() or str(source).lower().endswith(TABLES)):
@@ -197,13 +197,13 @@ def holds_photos(source: Any, data_root: str | os.PathLike[str] | None = None, *
         return False
     disabled, log.disabled = log.disabled, True  # loading will give the same warnings
     try:
-        train, held_out = open_source(source, data_root, columns.get("file_column"), columns.get("label_column"))
+        train, held_out = open_source(source, **where)
     finally:
         log.disabled = disabled
     headers = np.array(some_headers((train or held_out).x))
     return bool(np.median(headers[:, :2].min(1)) > 64 and headers[:, 2].mean() < 0.5)
 
-# %% ../../nbs/internals/data/sources.ipynb #be7a2416
+# %% ../../nbs/internals/data/sources.ipynb #fcc9ac1e
 def _as_batch(array: Any, to: Preprocessing) -> np.ndarray:
     x, channels = as_array(array), to.shape[-1]
     if not to.is_image:
@@ -267,13 +267,14 @@ def read_inputs(
     batch_size: int = 256,
 ) -> Iterator[tuple[list[str], np.ndarray, list[str | None]]]:
     "Batches of names, stored samples and errors. An error is None, or says why that sample is only zeros."
-    check_count("batch_size", batch_size)
     samples = _samples(_items(inputs, preprocessing), preprocessing)
     blank = np.zeros(preprocessing.shape, preprocessing.dtype)
 
-    def batches() -> Iterator[tuple[list[str], np.ndarray, list[str | None]]]:
-        while batch := list(islice(samples, batch_size)):
-            x = np.stack([blank if isinstance(sample, str) else sample for _, sample in batch])
-            yield [name for name, _ in batch], x, [sample if isinstance(sample, str) else None for _, sample in batch]
+    def batch() -> Any:
+        with warnings.catch_warnings(action="ignore"):  # we name the file; Pillow's warnings do not
+            if not (some := list(islice(samples, batch_size))):
+                return None
+        x = np.stack([blank if isinstance(sample, str) else sample for _, sample in some])
+        return [name for name, _ in some], x, [sample if isinstance(sample, str) else None for _, sample in some]
 
-    return batches()  # a mistake in the call is raised now, and not at the first batch
+    return iter(batch, None)  # a mistake in the call is raised now, and not at the first batch

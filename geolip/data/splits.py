@@ -85,7 +85,7 @@ def stratified_split(
         log.warning("%d class(es) have too few distinct samples to hold any out, and will not be scored", absent)
     return rows[~held], rows[held]
 
-# %% ../../nbs/internals/data/splits.ipynb #fd67a534
+# %% ../../nbs/internals/data/splits.ipynb #9af20be1
 _NEAR, _GAP, _MOST = 0.1, 3, 24
 
 
@@ -123,7 +123,7 @@ def sample_hashes(x: Any) -> np.ndarray:
 
 
 def _thumbnails(batch: np.ndarray) -> torch.Tensor:
-    images = torch.from_numpy(batch.astype(np.float32)).permute(0, 3, 1, 2)
+    images = torch.from_numpy(batch.transpose(0, 3, 1, 2).astype(np.float32, order="C"))
     small = F.interpolate(images, (16, 16), mode="bilinear", antialias=True)
     if small.shape[1] == 3:  # JPEG keeps brightness far better than colour
         brightness = (small * torch.tensor([0.299, 0.587, 0.114])[:, None, None]).sum(1, keepdim=True)
@@ -181,7 +181,7 @@ def find_copies(x: Any, y: Any = -1) -> tuple[Marks, np.ndarray]:
     radii = np.where(other < radii, 0, np.minimum(radii, other / _GAP)).astype(np.float32)
     return marks._replace(radii=radii[groups]), merged[groups]
 
-# %% ../../nbs/internals/data/splits.ipynb #88ad65ef
+# %% ../../nbs/internals/data/splits.ipynb #8fb5826f
 def digest(hashes: np.ndarray, y: np.ndarray) -> np.ndarray:
     "One hash of samples, in order, with their labels."
     return np.array(list(hashlib.sha256(np.stack([hashes, y]).astype("<i8").tobytes()).digest()), np.uint8)
@@ -241,8 +241,6 @@ class SampleRecord:
             _check_present(held, marks.hashes, "held-out")
             log.warning("the data has changed since training; the samples that were held out then are scored")
             return split.take(np.isin(marks.hashes, held))
-        if own and not len(self):
-            raise ValueError("without the run's seen.safetensors, its held-out samples cannot be told: give other data")
         if own and not given:
             _check_present(self.train.hashes, marks.hashes, "training")
         if (copies := self.train.has(marks)).all():

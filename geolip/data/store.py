@@ -91,11 +91,11 @@ def lazy_join(a: Any, b: Any) -> LazyArray:
 
     return LazyArray((len(a) + len(b), *a.shape[1:]), a.dtype, fetch)
 
-# %% ../../nbs/internals/data/store.ipynb #1ecdfb09
+# %% ../../nbs/internals/data/store.ipynb #9ca9e1ce
 _IN_MEMORY = 2**26  # bytes
 
 
-def store_array(batches: Iterable[np.ndarray]) -> np.ndarray | LazyArray:
+def store_array(batches: Iterable[np.ndarray], expected: int = 0) -> np.ndarray | LazyArray:
     "`np.concatenate(batches)`, in bounded memory: a large result lives on disk for as long as it is in use."
     cache = platformdirs.user_cache_path("geolip")
     file = tempfile.SpooledTemporaryFile(dir=str(cache))  # noqa: SIM115
@@ -116,7 +116,7 @@ def store_array(batches: Iterable[np.ndarray]) -> np.ndarray | LazyArray:
         if (batch.shape[1:], batch.dtype) != row:
             raise ValueError(f"expected {dtype} rows of shape {shape}; got {batch.dtype} of {batch.shape[1:]}")
         try:
-            if file.tell() <= _IN_MEMORY < file.tell() + batch.nbytes:
+            if max(count + len(batch), expected) * batch[:1].nbytes > _IN_MEMORY:
                 cache.mkdir(parents=True, exist_ok=True)
                 file.rollover()
             file.write(batch.tobytes())

@@ -21,12 +21,11 @@ from .folders import NOTES, find_files
 from .labels import canonical, listing
 from ..messages import log
 
-# %% ../../nbs/internals/data/tables.ipynb #9318cccf
+# %% ../../nbs/internals/data/tables.ipynb #a71926a5
 TABLES = (".csv", ".tsv", ".txt")
 _ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252", "cp1250"]
 _ENCODINGS += ["cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp874", "cp932", "cp949", "gb18030", "big5"]
 _FORMULA = r"[=+\-@\t\r]"
-_NO_LABEL = r"|nan|#(n/a|value!|ref!|name\?|num!|null!|div/0!)"  # with Excel's errors
 _LABEL = r"(class|label|category|target)(es|s|[ _]?name)?"
 
 
@@ -78,7 +77,11 @@ def _finder(root: Path, nested: bool) -> Callable[[str], list[str]]:
 
     return find
 
-# %% ../../nbs/internals/data/tables.ipynb #73b8fa1e
+# %% ../../nbs/internals/data/tables.ipynb #69642c0f
+_NO_LABEL = r"|NA|NULL|null|\\N|(?i:-?nan|#?n/a|n\.a\.|[<(\[](na|null|blank|empty)[])>]|#\w[\w/]*[!?]|#nv|err:\d+)"
+_DOUBTFUL = {"NA": "[A-Z]{2}", "None": "[-0-9.]+", r"[-\u2013\u2014?.]+": r".*\w.*"}  # a mark, and the other labels
+
+
 def _column(what: str, chosen: str | None, names: list[str], candidates: list[int]) -> int:
     if chosen is not None:
         candidates = [k for k, name in enumerate(names) if _key(name) == _key(str(chosen).strip())]
@@ -114,6 +117,17 @@ def _layout(
     return start, file, _column("label", label_column, names, labels or others), find
 
 
+def _blanks(labels: set[str]) -> set[str]:
+    "Those of `labels` that stand for an empty cell."
+    blank = {name for name in labels if re.fullmatch(_NO_LABEL, name)}
+    for mark, company in _DOUBTFUL.items():
+        found = {name for name in labels if re.fullmatch(mark, name)}
+        if found and (others := labels - blank - found) and all(re.fullmatch(company, name) for name in others):
+            way_out = "empty those cells, or give the class another name"
+            raise ValueError(f"beside {listing(sorted(others))}, {min(found)!r} may be a class or no label; {way_out}")
+    return blank
+
+
 def read_table(
     path: Path,
     data_root: str | os.PathLike[str] | None = None,
@@ -129,20 +143,22 @@ def read_table(
         if not (rows := _rows(path)) or len(rows[0]) < 2:
             raise ValueError("expected a column of file names and a column of labels")
         start, file, label, find = _layout(rows, finders, file_column, label_column)
+        pairs = [(row[file], canonical(row[label])) for row in rows[start:] if row[file]]
+        blank = _blanks({name for _, name in pairs} - set(classes))
     except (ValueError, csv.Error) as error:
         raise ValueError(f"{path}: {error}") from None
-    pairs = [(row[file], canonical(row[label])) for row in rows[start:] if row[file]]
-    if blank := {pair for pair in pairs if re.fullmatch(_NO_LABEL, pair[1].lower())}:
-        log.warning("left out %d row(s) of %s with no label, such as %s", len(blank), path, min(blank)[0])
-    if all(re.fullmatch(r"-?[0-9]+(\.0+)?", name) for _, name in set(pairs) - blank):  # pandas writes 1.0 beside NaN
+    if lost := [cell for cell, name in pairs if name in blank]:
+        log.warning("left out %d row(s) of %s with no label: %s", len(lost), path, listing(sorted(blank)))
+    pairs = [(cell, name) for cell, name in pairs if name not in blank]
+    if all(re.fullmatch(r"-?[0-9]+(\.0+)?", name) for _, name in pairs):  # pandas writes 1.0 beside NaN
         pairs = [(cell, name.partition(".")[0]) for cell, name in pairs]
-    spellings = Counter(name for cell, name in pairs if (cell, name) not in blank)
+    spellings = Counter(name for _, name in pairs)
     usual = {name.casefold(): name for name in reversed([*classes, *dict(spellings.most_common())]) if len(name) > 2}
     renamed = {name: usual.get(name.casefold(), name) for name in spellings if name not in classes}
     if changed := [name for name in renamed if renamed[name] != name]:
         log.warning("%d label(s) differ only in case: %r is read as %r", len(changed), changed[0], renamed[changed[0]])
     labels: dict[str, str] = {}
-    for cell, name in (pair for pair in pairs if pair not in blank):
+    for cell, name in pairs:
         found, name = find(cell) or [str((named or [base])[0] / cell)], renamed.get(name, name)
         if found[1:]:
             raise ValueError(f"{path}: {cell!r} may be any of {listing(found)}; give its path with its extension")

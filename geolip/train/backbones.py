@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['DEFAULT_BACKBONE', 'DEFAULT_SIZE', 'hub_config', 'input_size', 'make_backbone', 'has_bf16', 'for_inference', 'Neck']
 
-# %% ../../nbs/internals/train/backbones.ipynb #01a53419
+# %% ../../nbs/internals/train/backbones.ipynb #b064e9db
 import copy
 import difflib
 import json
 import math
 import re
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -201,51 +201,44 @@ def has_bf16(device: torch.device) -> bool:
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
-# %% ../../nbs/internals/train/backbones.ipynb #d5b0f172
-def _folded(module: nn.Module, probe: Tensor) -> nn.Module:
-    module, outputs, pairs = copy.deepcopy(module), {}, {}
+# %% ../../nbs/internals/train/backbones.ipynb #5dd85c03
+def _fold(module: nn.Module, probe: Tensor) -> None:
+    layers: dict[str, Any] = dict(module.named_modules())
+    outputs, pairs = {}, {}
 
     def watch(name: str, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         if type(layer) is nn.Conv2d:
             outputs[name] = output
-        else:
+        elif isinstance(layer, nn.BatchNorm2d) and layer.track_running_stats:
             pairs.update({conv: name for conv, made in outputs.items() if inputs and made is inputs[0]})
 
-    layers: dict[str, Any] = dict(module.named_modules())
-    norms = [name for name, layer in layers.items() if isinstance(layer, nn.BatchNorm2d) and layer.track_running_stats]
-    convs = [name for name, layer in layers.items() if type(layer) is nn.Conv2d]
-    hooks = [layers[name].register_forward_hook(partial(watch, name)) for name in convs + norms]
-    if norms:
+    with ExitStack() as hooks:
+        for name, layer in layers.items():
+            hooks.enter_context(layer.register_forward_hook(partial(watch, name)))
         module(probe)
-    for hook in hooks:
-        hook.remove()
     for conv, norm in pairs.items():
         module.set_submodule(conv, fuse_conv_bn_eval(layers[conv], layers[norm]))
         module.set_submodule(norm, getattr(layers[norm], "act", nn.Identity()))
-    return module
 
 
-def _in_bf16(module: nn.Module, probe: Tensor) -> nn.Module:
-    "A copy whose products are in bfloat16. Normalisation and a transformer's residual stream stay in float32."
-    module = copy.deepcopy(module)
+def _use_bf16(module: nn.Module, probe: Tensor) -> None:
+    "Compute the products in bfloat16. Normalisation and a transformer's residual stream stay in float32."
     for layer in module.modules():
         if type(layer) in (nn.Conv2d, nn.Linear):
             layer.bfloat16()
     module.forward = torch.autocast(probe.device.type, torch.bfloat16)(module.forward)
-    return module
 
-# %% ../../nbs/internals/train/backbones.ipynb #a888b60b
+# %% ../../nbs/internals/train/backbones.ipynb #89f38517
 def _quickest(module: nn.Module, shape: tuple[int, ...], device: torch.device) -> nn.Module:
     coarse = torch.randn(1, shape[0], 14, 14, generator=torch.Generator().manual_seed(0))
     probe = nn.functional.interpolate(coarse, shape[1:], mode="bilinear").to(device)  # smooth, as pictures are
     expected = pool(module(probe))
-    for change, tolerance in [(_folded, 1e-3), *[(_in_bf16, 0.04)] * has_bf16(device)]:
-        try:
-            changed = change(module, probe)
+    for change, tolerance in [(_fold, 1e-3), *[(_use_bf16, 0.04)] * has_bf16(device)]:
+        with suppress(RuntimeError, TypeError, AttributeError):  # the module's own code relies on what was changed
+            shared = {id(p): nn.Parameter(p.data, False) for p in module.parameters()}  # replaced, never overwritten
+            change(changed := copy.deepcopy(module, shared), probe)
             if (pool(changed(probe)) - expected).norm() <= tolerance * expected.norm():
                 module = changed
-        except (RuntimeError, TypeError, AttributeError):  # the module's own code relies on what was changed
-            continue
     return module
 
 

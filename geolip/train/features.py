@@ -20,17 +20,19 @@ from .classifier import Classifier
 from .evaluation import extract
 from .formats import atomic, from_stored, reading, to_stored
 
-# %% ../../nbs/internals/train/features.ipynb #9156d910
+# %% ../../nbs/internals/train/features.ipynb #526b2e82
 Features = tuple[Split, Split]
 
 
-def extract_features(model: Classifier, data: Data, progress: bool = False, prefix: str = "") -> Features:
+def extract_features(
+    model: Classifier, data: Data, progress: bool = False, prefix: str = "", keep: Path | None = None
+) -> Features:
     "The backbone's features of `data`. A row is named by its file, or by `prefix` and its place in the user's array."
 
     def part(split: Split) -> Split:
         files = [os.path.join(os.path.realpath(os.path.dirname(p)), os.path.basename(p)) for p in split.names or ()]
         names = files or [prefix + split.name(i) for i in range(len(split))]
-        return Split(extract(model, split.x, progress), split.y, names, groups=split.groups)
+        return Split(extract(model, split.x, progress, keep), split.y, names, groups=split.groups)
 
     return part(data.train), part(data.val)
 

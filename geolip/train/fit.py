@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['fit']
 
-# %% ../../nbs/internals/train/fit.ipynb #d9d91ea3
+# %% ../../nbs/internals/train/fit.ipynb #9d60b406
 import errno
 import math
+import shutil
 import signal
 import threading
 import time
@@ -31,7 +32,7 @@ from ..messages import log
 from .classifier import Classifier
 from .evaluation import extract
 from .features import extract_features
-from .formats import CHECKPOINT, CONFIG, CURVES, as_path, atomic, check_vacant, save_state
+from .formats import CHECKPOINT, CONFIG, CURVES, EXTRACTED, as_path, atomic, check_vacant, save_state
 from .progress import describe, epoch_line, plot_curves
 from .ranks import Ranks
 from .recipes import Recipe, Settings
@@ -80,7 +81,7 @@ def _deferred_interrupts() -> Iterator[threading.Event]:
             restore.callback(signal.signal, number, signal.signal(number, note))
         yield asked
 
-# %% ../../nbs/internals/train/fit.ipynb #21e29bbb
+# %% ../../nbs/internals/train/fit.ipynb #7160584a
 def _start_from_frozen(model: Classifier, train: Split, settings: Settings, progress: bool) -> None:
     "Fit the neck to a pretrained backbone's features. Before fine-tuning, train the head on them too."
     warm = settings.fine_tune and settings.chosen_recipe().fine_tune_from is not None and settings.gate == "cold"
@@ -96,11 +97,11 @@ def _start_from_frozen(model: Classifier, train: Split, settings: Settings, prog
             trainer.advance()
 
 
-def _make_trainer(run: Run, data: Data, state: Any, progress: bool, options: Any) -> tuple[Trainer, Split]:
+def _make_trainer(run: Run, data: Data, state: Any, progress: bool, keep: Any, options: Any) -> tuple[Trainer, Split]:
     "A trainer that goes on from `state`, if there is one, and the split to score it on."
     model, settings = run.model, run.settings
     frozen = model.config.pretrained and not settings.fine_tune
-    train, val = extract_features(model, data, progress) if frozen else (data.train, data.val)
+    train, val = extract_features(model, data, progress, keep=keep) if frozen else (data.train, data.val)
     if model.config.pretrained and not state:
         _start_from_frozen(model, train, settings, progress)
     trainer = Trainer(model, train, settings, **options)
@@ -182,7 +183,7 @@ def _resumes(folder: Path | None, data: Any, resume: bool) -> bool:
         raise FileExistsError(f"{folder} is part of the data: write the run to a new folder")
     return False
 
-# %% ../../nbs/internals/train/fit.ipynb #09b5675c
+# %% ../../nbs/internals/train/fit.ipynb #e7bb6766
 def fit(
     data: Any = None,  # A folder, spreadsheet, `.npz`, data set's name, `(x, y)` or `Dataset`. Default: our sample
     out: str | Path | None = None,  # The run folder; without one, nothing is written
@@ -239,7 +240,7 @@ def fit(
             if not resuming:
                 check_vacant(written)  # another run may have taken it while the data loaded
             write_config(run, written)
-        trains = run.trained_backbone or model.config.head != "anchors"
+        trains, keep = run.trained_backbone or model.config.head != "anchors", written and written / EXTRACTED
 
         def report() -> None:
             if progress:
@@ -253,17 +254,18 @@ def fit(
             if state is None and hasattr(on_epoch, "on_start"):
                 on_epoch.on_start(run)  # type: ignore[union-attr]
             options = {"ranks": ranks, "compile": compile, "transform": transform}
-            _train(run, *_make_trainer(run, loaded, state, progress, options), written, progress, report)
+            _train(run, *_make_trainer(run, loaded, state, progress, keep, options), written, progress, report)
         elif compile:
             log.warning("compile not used: the anchor head is solved directly, with no training")
         if model.config.head == "anchors":
             started, entry = time.monotonic(), run.history[-1] if trains else {"epoch": 1, "seconds": 0.0}
-            entry = entry | run.solve(extract_features(model, loaded, progress), run.classes)
+            entry = entry | run.solve(extract_features(model, loaded, progress, keep=keep), run.classes)
             run.history[-1:] = [entry | {"seconds": entry["seconds"] + time.monotonic() - started}]
         if written:
             with atomic(written / CURVES) as scratch:
                 plot_curves(run.history).savefig(scratch)
             write_results(run, written)
+            shutil.rmtree(written / EXTRACTED, ignore_errors=True)
             (written / CHECKPOINT).unlink(missing_ok=True)
         report()
         ranks.collect(None)

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['FORMAT_VERSION', 'CONFIG', 'WEIGHTS', 'CHECKPOINT', 'METRICS', 'CURVES', 'GATES', 'SEEN', 'SIMILAR', 'FEATURES',
-           'check_vacant', 'to_stored', 'from_stored', 'with_paths', 'reading', 'atomic', 'as_path', 'write_text',
-           'save_state', 'load_state', 'read_config', 'read_checkpoint']
+           'EXTRACTED', 'check_vacant', 'to_stored', 'from_stored', 'with_paths', 'reading', 'atomic', 'as_path',
+           'write_text', 'save_state', 'load_state', 'read_config', 'read_checkpoint']
 
 # %% ../../nbs/internals/train/formats.ipynb #a96770e6
 import json
@@ -25,11 +25,11 @@ from torch import Tensor
 from ..data.preprocessing import Preprocessing
 from ..messages import log
 
-# %% ../../nbs/internals/train/formats.ipynb #2d313c19
+# %% ../../nbs/internals/train/formats.ipynb #3be23dbc
 FORMAT_VERSION = 3
 CONFIG, WEIGHTS, CHECKPOINT = "config.json", "model.safetensors", "checkpoint.safetensors"
 METRICS, CURVES, GATES, SEEN = "metrics.jsonl", "curves.png", "gates.json", "seen.safetensors"
-SIMILAR, FEATURES = "similar.json", "features.npz"
+SIMILAR, FEATURES, EXTRACTED = "similar.json", "features.npz", ".extracted"
 
 
 def check_vacant(folder: Path, resumable: bool = False) -> None:

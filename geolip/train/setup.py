@@ -150,7 +150,7 @@ def new_run(source: Any, given: Mapping[str, Any] = {}) -> tuple[Run, Data]:
     model = Classifier(config, to, module)
     return Run(model, data.classes, training, record=data.record, labels=data.label_values), data
 
-# %% ../../nbs/internals/train/setup.ipynb #d77cd3ff
+# %% ../../nbs/internals/train/setup.ipynb #3f582bc1
 def _check_same_options(run: Run, given: Mapping[str, Any]) -> None:
     if "settings" not in run.training:
         raise ValueError("cannot resume: this run was not made by fit")
@@ -174,7 +174,8 @@ def _same_data(run: Run, source: Any, where: Mapping[str, Any]) -> Data:
     record = run.record if run.record is not None or run.model.config.calibrated else SampleRecord()
     options = {"seed": run.settings.seed, "holdout": run.settings.holdout, "record": record, **where}
     try:
-        data, then = load_data(source, preprocessing=run.model.preprocessing, **options), run.training["data"]
+        data = load_data(source, preprocessing=run.model.preprocessing, classes=run.classes, **options)
+        then = run.training["data"]
         if data.fingerprint == then["fingerprint"]:
             return data
         if odd := sorted(set(data.classes) ^ set(run.classes)):
