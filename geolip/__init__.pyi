@@ -81,8 +81,8 @@ from .viz.layer_figures import explore_depth as explore_depth
 from .viz.layer_figures import explore_magnitude as explore_magnitude
 from .viz.training_figures import explore_push as explore_push
 from .viz.training_figures import explore_losses as explore_losses
-from .viz.volume_figures import explore_volumes as explore_volumes
-from .viz.head_figures import explore_anchor_head as explore_anchor_head
+from .viz.layer_figures import explore_volumes as explore_volumes
+from .viz.anchor_figures import explore_anchor_head as explore_anchor_head
 from .viz.training_figures import SphereRecorder as SphereRecorder
 from .viz.training_figures import explore_training as explore_training
 

@@ -1,7 +1,8 @@
 // Draws a plotly figure for the site, the report and Jupyter alike: `geolipFigures.draw(div, {data, layout})`.
 // The figure follows the width of its div, its panels stack on a phone, the wheel and a swipe scroll the page,
-// and its globes turn together and stay turned when the div is drawn again. Load plotly.js first.
-globalThis.geolipFigures = ((Plotly) => {
+// and its globes turn together and stay turned when the div is drawn again. Load plotly.js before drawing.
+// Where Jupyter's own renderer draws one of our figures, the wheel and a finger are handled here all the same.
+globalThis.geolipFigures ??= (() => {
   const NARROW = 560; // below this width in pixels, panels stack
   const LINE = 17; // the height of a line of a title
   const LETTER = 7.4; // a generous width for one of its letters
@@ -94,7 +95,7 @@ globalThis.geolipFigures = ((Plotly) => {
   function paint(div, state) {
     const figure = fit(state);
     div.style.height = `${figure.layout.height}px`;
-    return Plotly.react(div, figure);
+    return state.plotly.react(div, figure);
   }
 
   function redraw(div, state) {
@@ -112,7 +113,7 @@ globalThis.geolipFigures = ((Plotly) => {
   // Turn every globe with the pointer that went down on one. A finger that sets off upward or downward scrolls.
   function drag(div, state, down) {
     const scenes = scenesOf(div.layout);
-    const { x, y, z } = state.eye ?? div.layout[scenes[0]].camera?.eye ?? { x: 1.25, y: 1.25, z: 1.25 };
+    const { x, y, z } = div.layout[scenes[0]].camera?.eye ?? { x: 1.25, y: 1.25, z: 1.25 };
     const radius = Math.hypot(x, y, z);
     const listening = new AbortController();
     const listen = (type, act) =>
@@ -126,34 +127,56 @@ globalThis.geolipFigures = ((Plotly) => {
       const level = radius * Math.cos(latitude);
       state.eye = { x: level * Math.cos(longitude), y: level * Math.sin(longitude), z: radius * Math.sin(latitude) };
       const cameras = Object.fromEntries(scenes.map((key) => [`${key}.camera.eye`, { ...state.eye }]));
-      later(state, "turn", () => Plotly.relayout(div, cameras));
+      later(state, "turn", () => state.plotly.relayout(div, cameras));
     });
     for (const type of ["pointerup", "pointercancel"]) listen(type, () => listening.abort());
   }
 
-  function attach(div) {
-    const state = { eye: null, zoom: 1, legend: 0, slim: 1, newest: {}, queue: Promise.resolve() };
-    const onGlobe = (event) => event.target.closest(".gl-container");
-    const change = (values) => redraw(div, Object.assign(state, values));
-    Object.assign(div.style, { touchAction: "pan-y pinch-zoom", contain: "inline-size", overflow: "hidden" });
+  const onGlobe = (event) => event.target.closest(".gl-container");
+
+  // Leave scrolling to the page, and turn globes. In a figure that we did not draw, the mouse stays plotly's.
+  function watch(div) {
+    // Jupyter's renderer has a copy of plotly too, and the global is whichever was loaded last.
+    const state = { plotly: globalThis.Plotly, eye: null, zoom: 1, legend: 0, slim: 1, newest: {}, queue: Promise.resolve() };
     // Plotly cancels these events, and the page could not scroll. A tap still reaches it, as a click.
     for (const type of ["wheel", "touchstart", "touchmove", "touchend"]) {
-      div.addEventListener(type, (event) => event.stopPropagation(), { capture: true, passive: true });
+      const hide = (event) => (state.figure || !event.ctrlKey) && event.stopPropagation();
+      div.addEventListener(type, hide, { capture: true, passive: true });
     }
+    const turns = (event) => !event.button && onGlobe(event) && (state.figure || event.pointerType === "touch");
+    div.addEventListener("pointerdown", (event) => turns(event) && drag(div, state, event));
+    states.set(div, state);
+    return state;
+  }
+
+  function attach(div) {
+    const state = watch(div);
+    const change = (values) => redraw(div, Object.assign(state, values));
+    Object.assign(div.style, { contain: "inline-size", overflow: "hidden" });
     const zoom = (event) => {
       if (!event.ctrlKey || !onGlobe(event)) return; // a pinch on a trackpad comes as this too
       event.preventDefault();
       change({ zoom: clamp(state.zoom * Math.exp(-clamp(event.deltaY, -25, 25) / 100), 1, 8) });
     };
     div.addEventListener("wheel", zoom, { capture: true, passive: false });
-    div.addEventListener("pointerdown", (event) => !event.button && onGlobe(event) && drag(div, state, event));
     div.addEventListener("dblclick", (event) => onGlobe(event) && change({ eye: null, zoom: 1 }));
     const resized = () => div.clientWidth && state.width && div.clientWidth !== state.width && change({});
     new ResizeObserver(() => requestAnimationFrame(resized)).observe(div);
-    states.set(div, state);
     return state;
   }
 
+  // A figure that Jupyter drew is found when a pointer first comes over it. By then a browser has decided what the
+  // finger may do, so that rule is set for all of plotly's figures. The others cancel their touches, and never notice.
+  const rule = ".js-plotly-plot { touch-action: pan-y pinch-zoom }";
+  document.head.append(Object.assign(document.createElement("style"), { textContent: rule }));
+  for (const type of ["pointerover", "wheel"]) {
+    const find = (event) => {
+      const div = event.target.closest?.(".js-plotly-plot");
+      if (div?.layout?.meta === "geolip" && !states.has(div)) watch(div);
+    };
+    addEventListener(type, find, { capture: true, passive: true });
+  }
+
   const draw = (div, figure, config) => redraw(div, Object.assign(states.get(div) ?? attach(div), { figure, config }));
-  return { draw, purge: Plotly.purge };
-})(globalThis.Plotly);
+  return { draw, purge: (div) => states.get(div)?.plotly.purge(div) };
+})();

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Measures', 'measure_embedding', 'Verdict', 'judge', 'judge_answers']
 
-# %% ../../nbs/internals/report/diagnosis.ipynb #74ab8bf2
+# %% ../../nbs/internals/report/diagnosis.ipynb #3a8b7053
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from scipy.stats import binom
+from scipy.special import bdtrc
 from torch import Tensor
 
 from ..measures import as_rows, cv_dimension, cv_multi_scale, cv_uniform, effective_rank, pair_angles
@@ -55,18 +55,12 @@ class Measures:
         "The highest centred rank that so many rows of this length could have."
         return max(min(self.dim, self.usable_rows - 1), 1)
 
-# %% ../../nbs/internals/report/diagnosis.ipynb #c08
+# %% ../../nbs/internals/report/diagnosis.ipynb #80dcf398
 def _spectrum(unit: Tensor) -> Tensor:
     "Each principal direction's share of the variance. Empty if the rows differ by no more than rounding."
-    centre = torch.stack([part.double().sum(0) for part in unit.split(4096)]).sum(0) / len(unit)
-    if len(unit) < unit.shape[1]:
-        moment = (unit - centre) @ (unit - centre).T
-    else:
-        moment = centre.new_zeros(len(centre), len(centre))
-        for part in unit.split(4096):
-            offsets = (part - centre).to(unit.dtype)
-            moment += offsets.T @ offsets
-    energy = torch.linalg.eigvalsh(moment).clamp_min(0).flip(0)
+    offsets = unit - unit.mean(0)
+    moment = offsets @ offsets.T if len(unit) < unit.shape[1] else offsets.T @ offsets
+    energy = torch.linalg.eigvalsh(moment.double()).clamp_min(0).flip(0)
     return energy / energy.sum() if energy.sum() > 1e-12 * len(unit) else energy[:0]
 
 
@@ -225,7 +219,7 @@ def judge(measures: Measures) -> Verdict:
     opening = "Too few rows to judge" if status == "unknown" else f"Looks {status}"
     return Verdict(status, f"{opening}: {reason}.", list(_notes(measures, status)))
 
-# %% ../../nbs/internals/report/diagnosis.ipynb #bd2bb5f3
+# %% ../../nbs/internals/report/diagnosis.ipynb #2ebb89d2
 def judge_answers(
     labels: np.ndarray,  # `(N,)` class numbers
     answers: np.ndarray,  # `(N,)` the model's
@@ -240,7 +234,7 @@ def judge_answers(
     listing = f"({len(missed):,} of {size:,}): {', '.join(missed[:10])}"
     notes = [f"Classes with no right answer {listing}. Those with under 3 samples are not counted."] if missed else []
     status, opening = "healthy", "Looks healthy"
-    if binom.sf(hits.sum() - 1, n, chance) > 0.01:
+    if bdtrc(hits.sum() - 1, n, chance) > 0.01:  # the probability of this many hits or more
         status, opening = (
             ("guessing", "No better than guessing") if n >= 20 else ("unknown", "Too few samples to judge")
         )

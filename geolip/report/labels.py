@@ -25,32 +25,39 @@ def _on_sphere(x: Tensor, generator: torch.Generator) -> Tensor:
     x /= x.norm(dim=1).square().mean().sqrt().clamp_min(1e-30)
     return normalize(F.pad(x, (0, 1), value=1.0))
 
-# %% ../../nbs/internals/report/labels.ipynb #978818aa
-def _score(x: Tensor, y: Tensor, queries: Tensor, labels: Tensor, n_classes: int) -> list[Tensor]:
-    "Fit on `x` and `y`. For each query: its candidates `(K,)`, their scores `(K, 3)`, top score and neighbour's gap."
+# %% ../../nbs/internals/report/labels.ipynb #09e85b68
+def _score(x: Tensor, leading: Tensor, y: Tensor, fitted: Tensor, queries: Tensor) -> list[Tensor]:
+    "For each of the rows `queries`: its candidates `(K,)`, their scores `(K, 3)`, its top score and neighbour's gap."
+    known, voters, labels, n_classes = x[fitted], leading[fitted], y[fitted], int(y.max()) + 1
 
     def by_class(rows: Tensor) -> Tensor:
-        return rows.new_zeros(n_classes, rows.shape[1]).index_add_(0, y, rows)
+        return rows.new_zeros(n_classes, rows.shape[1]).index_add_(0, labels, rows)
 
-    kernel = (2 * (x @ x[:1024].T - 1)).exp()  # the first rows serve as anchors
-    eye = torch.eye(kernel.shape[1])
-    whiten = torch.linalg.cholesky(kernel[:1024] + 1e-3 * eye).inverse().T
-    kernel = kernel @ whiten
-    ridge = whiten @ torch.linalg.solve(kernel.T @ kernel + eye, by_class(kernel).T)
-    means = by_class(x) / y.bincount(minlength=n_classes).clamp_min(1)[:, None]
-    within = (x - means[y]).T.cov(correction=0)
+    def kernel(rows: Tensor) -> Tensor:
+        return (2 * (rows @ known[:1024].T - 1)).exp()  # the first rows serve as anchors
+
+    eye = torch.eye(len(known[:1024]))
+    whiten = torch.linalg.cholesky(kernel(known[:1024]) + 1e-3 * eye).inverse().T
+    white = kernel(known) @ whiten
+    ridge = whiten @ torch.linalg.solve(white.T @ white + eye, by_class(white).T)
+    means = by_class(known) / labels.bincount(minlength=n_classes).clamp_min(1)[:, None]
+    within = (known - means[labels]).T.cov(correction=0)
     lda = torch.linalg.solve(within + (2 * within.diag().mean() + 1e-6) * torch.eye(len(within)), means.T)
-    parts = []
-    for rows, own in zip(queries.split(512), labels[:, None].split(512), strict=True):
-        cos = x @ rows.T
-        scores, nearest = (2 * (cos[:1024].T - 1)).exp() @ ridge, cos.amax(0)
+    # One buffer for all the blocks: a new one each time would fragment the heap, to a gigabyte for 100,000 rows.
+    parts, buffer = [], torch.empty(len(known) * 256)
+    for some in queries.split(256):
+        cos = torch.mm(voters, leading[some].T, out=buffer[: len(known) * len(some)].view(-1, len(some)))
+        scores, nearest = kernel(x[some]) @ ridge, cos.amax(0)
         votes = by_class(cos.sub_(nearest).mul_(40).exp_()).T.add(1e-12).log()
-        picks = votes.scatter(1, own, torch.inf).topk(min(n_classes, 32)).indices
-        three = [scores, rows @ lda - (means * lda.T).sum(1) / 2, votes]
+        picks = votes.scatter(1, y[some, None], torch.inf).topk(min(n_classes, 32)).indices
+        three = [scores, x[some] @ lda - (means * lda.T).sum(1) / 2, votes]
         parts.append((picks, torch.stack([s.gather(1, picks) for s in three], -1), scores.amax(1), 1 - nearest))
     return [torch.cat(part) for part in zip(*parts, strict=True)]
 
-# %% ../../nbs/internals/report/labels.ipynb #f575b2ee
+# %% ../../nbs/internals/report/labels.ipynb #37861634
+_BOUNDS = [(1e-3, None), (1e-3, None), (1, None)]
+
+
 def _combine(scores: Tensor, n_classes: int) -> Tensor:
     scores = scores.double() / scores.std((0, 1)).clamp_min(1e-6)
     some = scores[:: len(scores) // 3000 + 1]
@@ -59,9 +66,9 @@ def _combine(scores: Tensor, n_classes: int) -> Tensor:
         own = (some @ torch.tensor(weights)).softmax(1)[:, 0]
         return 1e-4 * weights @ weights - (0.9 * own + 0.1 / n_classes).log().mean().item()
 
-    return (scores @ torch.tensor(minimize(loss, np.ones(3), bounds=[(1e-3, None)] * 3).x)).log_softmax(1)
+    return (scores @ torch.tensor(minimize(loss, np.ones(3), bounds=_BOUNDS).x)).log_softmax(1)
 
-# %% ../../nbs/internals/report/labels.ipynb #d8c5e7c5
+# %% ../../nbs/internals/report/labels.ipynb #99460adb
 @torch.autocast("cpu", enabled=False)
 def check_labels(
     x: Tensor,  # `(N, D)` features
@@ -76,12 +83,14 @@ def check_labels(
     _, first, group = np.unique(groups, return_index=True, return_inverse=True)
     folds = order.argsort()[first].argsort().argsort()[group] % min(max(50_000 // len(y), 2), 10)
     x, back = _on_sphere(x, generator), folds.argsort(stable=True).argsort()
+    some = x[in_turn[:10_000]]
+    leading = normalize(x @ torch.linalg.eigh(some.T @ some).eigenvectors[:, -128:])
 
     def cross_validate(usable: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        parts = []
-        for fold in folds.unique():
-            rest = usable[folds[usable] != fold][:10_000]
-            parts.append(_score(x[rest], y[rest], x[folds == fold], y[folds == fold], n_classes))
+        parts = [
+            _score(x, leading, y, usable[folds[usable] != k][:10_000], (folds == k).nonzero()[:, 0])
+            for k in folds.unique()
+        ]
         picks, scores, top, gap = (torch.cat(part)[back] for part in zip(*parts, strict=True))
         remote = gap / gap.median().clamp_min(1e-6)
         return picks, _combine(scores, n_classes), top.relu() * (2 / (1 + remote)).clamp_max(1) ** 2

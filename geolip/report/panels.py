@@ -5,77 +5,75 @@
 # %% auto #0
 __all__ = ['plot_angles', 'plot_spectrum', 'plot_cv', 'plot_shape', 'plot_confusions', 'plot_anchor_use', 'plot_history']
 
-# %% ../../nbs/internals/report/panels.ipynb #bee51571
+# %% ../../nbs/internals/report/panels.ipynb #d6001dff
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import plotly.graph_objects as go
 from scipy.special import betainc
 
 from .diagnosis import Measures
 from ..train.progress import plot_curves
-from ..viz.interactive import new_figure, plain_text
+from ..viz.interactive import Figure, Trace, bars, chart, grid, line, plain_text
 from ..viz.style import FAINT, PALETTE
 
-# %% ../../nbs/internals/report/panels.ipynb #1a6bc8d4
-_UNIFORM: dict[str, Any] = {"name": "uniform sphere", "mode": "lines", "line": {"color": PALETTE[1], "dash": "dash"}}
-_MEASURED: dict[str, Any] = {"name": "this embedding", "marker": {"color": PALETTE[0], "size": 5}}
+# %% ../../nbs/internals/report/panels.ipynb #f2c26254
+_MEASURED: dict[str, Any] = {"name": "this embedding", "color": PALETTE[0], "mode": "lines+markers", "marker_size": 5}
 
 
-def _panel(traces: list[Any], x: str, y: str) -> go.Figure:
-    figure = new_figure().add_traces(traces).update_xaxes(title_text=x).update_yaxes(title_text=y)
-    return figure.update_layout(height=320, margin_t=30, legend={"yref": "paper", "y": 1.02})
+def _expected(y: Any, x: Any, name: str = "uniform sphere") -> Trace:
+    return line(y, name, PALETTE[1], x, line_dash="dash")
 
 
-def plot_angles(measures: Measures) -> go.Figure:
+def _figure(traces: list[Trace], x: str, y: str, height: int = 320, **axes: Any) -> Figure:
+    return grid([chart("", traces, x, y, **axes)], height=height, margin_t=30, legend={"yref": "paper", "y": 1.02})
+
+
+def plot_angles(m: Measures) -> Figure:
     "The angles between pairs of rows. Look for a heap near 0°, which is a collapse unless there is another heap too."
-    edges, half = np.linspace(0, 180, len(measures.angle_counts) + 1), (measures.dim - 1) / 2
-    middles, shares = (edges[1:] + edges[:-1]) / 2, np.array(measures.angle_counts) / max(measures.pairs, 1)
-    uniform = np.diff(betainc(half, half, (1 - np.cos(np.radians(edges))) / 2))
-    traces = [go.Bar(x=middles, y=shares, name="this embedding"), go.Scatter(x=middles, y=uniform, **_UNIFORM)]
-    figure = _panel(traces, "angle between two rows (degrees)", "share of pairs").update_layout(bargap=0)
-    return figure.update_xaxes(range=[0, 180], dtick=30).update_yaxes(tickformat=".0%", hoverformat=".1%")
+    edges, half = np.linspace(0, 180, len(m.angle_counts) + 1), (m.dim - 1) / 2
+    middles, uniform = (edges[1:] + edges[:-1]) / 2, np.diff(betainc(half, half, (1 - np.cos(np.radians(edges))) / 2))
+    shares = bars(np.divide(m.angle_counts, m.pairs), "this embedding", PALETTE[0], middles, width=edges[1])
+    axes: dict[str, Any] = {"x_range": [0, 180], "x_dtick": 30, "y_tickformat": ".0%", "y_hoverformat": ".1%"}
+    return _figure([shares, _expected(uniform, middles)], "angle between two rows (degrees)", "share of pairs", **axes)
 
 
-def plot_spectrum(measures: Measures) -> go.Figure:
+def plot_spectrum(m: Measures) -> Figure:
     "Each principal direction's share of the variance. Look for a cliff: the directions after it are hardly used."
-    shares = np.maximum(measures.spectrum[: measures.room] or [0], 1e-8)  # any less is rounding
-    traces = [
-        go.Scatter(x=np.arange(1, len(shares) + 1), y=shares, mode="lines+markers", **_MEASURED),
-        go.Scatter(x=[1, measures.room], y=[1 / measures.room] * 2, **_UNIFORM | {"name": "all directions equal"}),
-    ]
-    figure = _panel(traces, "principal direction, largest first", "share of variance")
-    figure.update_xaxes(type="log", tickvals=[step * 10**power for power in range(5) for step in (1, 2, 5)])
-    return figure.update_yaxes(type="log", dtick=1 if shares[0] > 10 * shares[-1] else None, exponentformat="power")
+    shares = np.maximum(m.spectrum[: m.room], 1e-8)  # any less is rounding
+    equal = _expected([1 / m.room] * 2, [1, m.room], "all directions equal")
+    traces = [line(shares, x=np.arange(1, len(shares) + 1), **_MEASURED), equal]
+    axes: dict[str, Any] = {"x_type": "log", "x_tickvals": np.outer(10 ** np.arange(5), [1, 2, 5]).ravel()}
+    axes |= {"y_type": "log", "y_dtick": 1 if shares[0] > 10 * shares[-1] else None, "y_exponentformat": "power"}
+    return _figure(traces, "principal direction, largest first", "share of variance", **axes)
 
 
-def plot_cv(measures: Measures) -> go.Figure:
+def plot_cv(m: Measures) -> Figure:
     "The CV at each size of simplex. Look at the gap to the uniform sphere: clusters and lost directions both widen it."
-    sizes = list(measures.cv)
-    band = {"name": "published band", "mode": "none", "fill": "toself", "fillcolor": "rgba(119,119,119,0.2)"}
-    traces = [
-        go.Scatter(x=sizes, y=list(measures.cv.values()), mode="lines+markers", **_MEASURED),
-        go.Scatter(x=sizes, y=list(measures.cv_uniform.values()), **_UNIFORM),
-        go.Scatter(x=[4.8, 5.2, 5.2, 4.8], y=[0.20, 0.20, 0.23, 0.23], **band),
-    ]
-    figure = _panel(traces, "vertices of the simplex", "CV of its volume")
-    return figure.update_xaxes(dtick=1, range=[min(sizes) - 0.2, max(sizes) + 0.2]).update_yaxes(rangemode="tozero")
+    sizes = list(m.cv)
+    band = {"x": [4.8, 5.2, 5.2, 4.8], "y": [0.20, 0.20, 0.23, 0.23], "name": "published band", "mode": "none"}
+    band |= {"fill": "toself", "fillcolor": "rgba(119,119,119,0.2)"}
+    traces = [line([*m.cv.values()], x=sizes, **_MEASURED), _expected([*m.cv_uniform.values()], sizes), band]
+    axes: dict[str, Any] = {"x_dtick": 1, "x_range": [min(sizes) - 0.2, max(sizes) + 0.2], "y_rangemode": "tozero"}
+    return _figure(traces, "vertices of the simplex", "CV of its volume", **axes)
 
 
-def plot_shape(measures: Measures) -> dict[str, go.Figure]:
+def plot_shape(m: Measures) -> dict[str, Figure]:
     "Those of the three figures that have something to show."
-    plots = {"angles": plot_angles, "spectrum": plot_spectrum, "cv": plot_cv}
-    wanted = {"angles": measures.pairs, "spectrum": measures.spectrum, "cv": any(measures.cv.values())}
-    return {name: plot(measures) for name, plot in plots.items() if wanted[name]}
+    plots = [
+        ("angles", plot_angles, m.pairs),
+        ("spectrum", plot_spectrum, m.spectrum),
+        ("cv", plot_cv, any(m.cv.values())),
+    ]
+    return {name: plot(m) for name, plot, wanted in plots if wanted}
 
-# %% ../../nbs/internals/report/panels.ipynb #c11
+# %% ../../nbs/internals/report/panels.ipynb #20a55e55
 def plot_confusions(
     labels: np.ndarray,  # `(N,)` true class numbers
     answers: np.ndarray,  # `(N,)` predicted ones
     classes: Sequence[str],
     most: int = 25,  # How many classes to show
-) -> go.Figure:
+) -> Figure:
     "The confusion matrix. Look for dark cells off the diagonal."
     wrong = labels != answers
     mistakes = np.bincount(np.concatenate([labels[wrong], answers[wrong]]), minlength=len(classes))
@@ -88,36 +86,33 @@ def plot_confusions(
         for truth, row in zip(names, counts, strict=True)
     ]
     cells = [[f"{n:.0f}" if n and len(shown) <= 15 else "" for n in row] for row in counts]
-    colours = {"colorscale": [[0, "white"], [0.15, "#BBDDF2"], [1, PALETTE[0]]], "zmin": 0, "zmax": 1}
     bar = {"title": {"text": "share of the true class", "side": "right"}, "tickformat": ".0%", "thickness": 10}
-    heatmap = go.Heatmap(z=shares, text=cells, texttemplate="%{text}", hovertext=hover, hoverinfo="text", **colours)
+    heatmap = {"type": "heatmap", "z": shares, "zmin": 0, "zmax": 1, "colorbar": bar}
+    heatmap |= {"text": cells, "texttemplate": "%{text}", "hovertext": hover, "hoverinfo": "text"}
+    heatmap |= {"colorscale": [[0, "white"], [0.15, "#BBDDF2"], [1, PALETTE[0]]]}
     ticks = [plain_text(name if len(name) <= 20 else f"{name[:11]}…{name[-8:]}") for name in names]
     axis = {"tickvals": list(range(len(names))), "ticktext": ticks, "showgrid": False, "linecolor": FAINT}
-    figure = _panel([heatmap.update(colorbar=bar)], "answer", "true class").update_layout(height=330 + 14 * len(names))
-    return figure.update_xaxes(**axis).update_yaxes(autorange="reversed", **axis)
+    figure = _figure([heatmap], "answer", "true class", 330 + 14 * len(names), y_autorange="reversed")
+    return figure.update_layout(xaxis=axis, yaxis=axis)
 
-# %% ../../nbs/internals/report/panels.ipynb #6dadd673
-def plot_anchor_use(
-    use: np.ndarray,  # `(A,)` counts, from `anchor_use`
-) -> go.Figure:
-    "Samples per anchor, busiest first. Look for a long empty tail: those anchors are nearest to nothing."
+# %% ../../nbs/internals/report/panels.ipynb #6dc5a51a
+def plot_anchor_use(use: np.ndarray) -> Figure:
+    "Each anchor's count of samples, busiest first. Look for a long empty tail: those anchors are nearest to nothing."
     order = np.argsort(-use, kind="stable")
     hover = [f"anchor {k}: {use[k]:,}" for k in order]
-    traces = [
-        go.Bar(x=np.arange(1, len(use) + 1), y=use[order], hovertext=hover, hoverinfo="text", name="this run"),
-        go.Scatter(x=[0.5, len(use) + 0.5], y=[use.mean()] * 2, **_UNIFORM | {"name": "even share"}),
-    ]
-    return _panel(traces, "anchors, busiest first", "samples nearest to it").update_layout(height=260)
+    counts = bars(use[order], "this run", PALETTE[0], np.arange(1, len(use) + 1), hovertext=hover, hoverinfo="text")
+    even = _expected([use.mean()] * 2, [0.5, len(use) + 0.5], "even share")
+    return _figure([counts, even], "anchors, busiest first", "samples nearest to it", 260)
 
 
-def plot_history(history: Sequence[Mapping[str, Any]]) -> dict[str, go.Figure]:
+def plot_history(history: Sequence[Mapping[str, Any]]) -> dict[str, Figure]:
     "A run's curves, one figure for each quantity. Look for held-out accuracy that falls as training goes on."
     figures = {}
     for ax in plot_curves(history).axes:
-        lines = {str(line.get_label()): np.asarray(line.get_xydata()).T for line in ax.lines}
-        if traces := [go.Scatter(x=x, y=y, name=name, mode="lines+markers") for name, (x, y) in lines.items()]:
-            figure = _panel(traces, "epoch", ax.get_ylabel()).update_xaxes(dtick=1 if len(history) < 12 else None)
-            figures[f"curve {ax.get_ylabel()}"] = figure.update_layout(
-                height=280, showlegend=True, hovermode="x unified"
-            )
+        lines = [
+            {"x": c.get_xdata(), "y": c.get_ydata(), "name": c.get_label(), "mode": "lines+markers"} for c in ax.lines
+        ]
+        if lines:
+            figure = _figure(lines, "epoch", ax.get_ylabel(), 280, x_dtick=1 if len(history) < 12 else None)
+            figures[f"curve {ax.get_ylabel()}"] = figure.update_layout(showlegend=True, hovermode="x unified")
     return figures

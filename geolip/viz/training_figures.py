@@ -5,12 +5,11 @@
 # %% auto #0
 __all__ = ['explore_push', 'explore_losses', 'SphereRecorder', 'explore_training']
 
-# %% ../../nbs/internals/viz/training_figures.ipynb #90cbf9f3
-from collections.abc import Iterable, Sequence
+# %% ../../nbs/internals/viz/training_figures.ipynb #94d5772d
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import plotly.graph_objects as go
 import torch
 from torch import Tensor
 
@@ -24,26 +23,28 @@ from ..push import PUSH_STRATEGIES, AnchorPush
 from ..sphere import angle, cosines, normalize, slerp, tangent
 from ..train.fit import fit
 from ..train.runs import Run
-from . import globe
-from .globe import Projection, anchor_dots, ball, class_dots, pick_rows, sandbox, unit_rows, unlisted
-from .interactive import Control, Explorer, line
+from . import globe as g
+from .globe import BALL, Projection, anchor_dots, class_dots, pick_rows, sandbox, unit_rows
+from .interactive import Control, Explorer, Figure, Panel, Trace, chart, line, unlisted
 from .style import INK, PALETTE
 
-# %% ../../nbs/internals/viz/training_figures.ipynb #69fee0b5
-def _trails(states: Tensor, name: str, color: str) -> go.Scatter3d:
+# %% ../../nbs/internals/viz/training_figures.ipynb #1a1f2e70
+def _trails(states: Tensor, name: str, color: str) -> Trace:
     "Lines on the globe through `(steps, A, 3)` positions."
     states = states[:, pick_rows(states.shape[1], 64)].transpose(0, 1)
     start, end = states[:, :-1, None], states[:, 1:, None]
     pieces = int(angle(start, end).max() / 0.2) + 1 if start.numel() else 1  # a long stride must curve with the globe
     between = slerp(start, end, torch.arange(pieces)[:, None] / pieces)
-    return globe.curves(torch.cat([between.flatten(1, 2), states[:, -1:]], 1), name, color, 2)
+    return g.curves(torch.cat([between.flatten(1, 2), states[:, -1:]], 1), name, color, 2)
 
 
-def _three_globes(names: Iterable[str], note: str, panels: list[Any]) -> go.Figure:
-    specs: list[list[Any]] = [[{"type": "scene", "colspan": 2} if i % 2 == 0 else None for i in range(6)], panels]
-    room: dict[str, Any] = {"row_heights": [0.6, 0.4], "horizontal_spacing": 0, "vertical_spacing": 0.04}
-    fig = globe.globe_figure([f"<b>{name}</b>" for name in names], specs, 540, **room)
-    return fig.update_layout(title={"text": note, "x": 0.5, "y": 0.98, "font": {"size": 11}}, legend_itemsizing="trace")
+def _three_globes(globes: dict[str, list[Trace]], note: str, now: int, *charts: Panel) -> Figure:
+    "Named globes under `note`, over charts that have an upright line at `now`."
+    panels = [g.globe(f"<b>{name}</b>", *unlisted(BALL, *traces)) for name, traces in globes.items()]
+    upright = {"type": "line", "x0": now, "x1": now, "y0": 0, "y1": 1, "line": {"color": PALETTE[9], "width": 1}}
+    shapes = [upright | {"xref": f"x{n}", "yref": f"y{n} domain"} for n in ["", "2"][: len(charts)]]
+    title = {"text": note, "x": 0.5, "y": 0.98, "font_size": 11}
+    return g.above(panels, *charts, height=540, title=title, shapes=shapes, legend_itemsizing="trace")
 
 
 def _race(strategy: str, start: Tensor, emb: Tensor, labels: Tensor, n_pushes: int) -> tuple[Tensor, list[float]]:
@@ -58,7 +59,7 @@ def _race(strategy: str, start: Tensor, emb: Tensor, labels: Tensor, n_pushes: i
         states.append(layer.anchors.detach().clone())
     return torch.stack(states), left
 
-# %% ../../nbs/internals/viz/training_figures.ipynb #ace8811e
+# %% ../../nbs/internals/viz/training_figures.ipynb #74c7c62e
 def explore_push(
     emb: Tensor | None = None,  # `(N, D)`; by default three toy classes
     labels: Any = None,  # `(N,)` class numbers; negative for unlabelled
@@ -73,50 +74,48 @@ def explore_push(
     with sandbox():
         if emb is None:
             labels = torch.arange(150) % 3
-            centres = globe.from_degrees(torch.tensor([-16, 15, 48]), torch.tensor([32, -14, 35]))
+            centres = g.from_degrees(torch.tensor([-16, 15, 48]), torch.tensor([32, -14, 35]))
             emb = centres[labels] + 0.11 * torch.randn(150, 3)
         emb = unit_rows(emb)
-        labels, project, rows = globe.as_labels(labels, len(emb)), Projection(emb), pick_rows(len(emb), 600)
+        labels, project, rows = g.as_labels(labels, len(emb)), Projection(emb), pick_rows(len(emb), 600)
         start = init_anchors("repulsion", 12, project.dim) if anchors is None else anchors
         start = unit_rows(start, "anchors", project.dim)
         races = {strategy: _race(strategy, start, emb, labels, n_pushes) for strategy in PUSH_STRATEGIES}
-    paths = {strategy: torch.stack([*map(project, states)]) for strategy, (states, _) in races.items()}
     under = 0.99 * project(emb[rows])  # and faint, so that the anchors stand out
-    cloud = [trace.update(marker_size=1.6, opacity=0.3) for trace in class_dots(under, labels[rows], classes)]
-    note = project.describe(emb)
+    cloud = [trace | {"marker_size": 1.6, "opacity": 0.3} for trace in class_dots(under, labels[rows], classes)]
+    note, pens = project.describe(emb), [(INK, "dot"), (PALETTE[3], "solid"), (PALETTE[6], "dash")]
 
-    def draw(push: int) -> go.Figure:
-        fig = _three_globes(races, note, [{"colspan": 6}] + [None] * 5)
-        for i, (name, (_, left)) in enumerate(races.items()):
-            trails = _trails(paths[name][: push + 1], f"{name} trails", "#C4C4C4")
-            marks = anchor_dots(paths[name][push], f"{name} anchors", size=2.5)
-            fig.add_traces(unlisted(ball(), *cloud, trails, marks), 1, 2 * i + 1)
-            colour, dash = [(INK, "dot"), (PALETTE[3], "solid"), (PALETTE[6], "dash")][i]
-            fig.add_trace(line(left, name, colour, np.arange(1, n_pushes + 1), dash=dash), 2, 1)
-        fig.add_vline(push, line={"color": PALETTE[9], "width": 1}, row=2, col=1, exclude_empty_subplots=False)
-        fig.update_xaxes(title="push", range=[0, n_pushes])
-        return fig.update_yaxes(title="mean angle to<br>target (degrees)", type="log", dtick=1)
+    def draw(push: int) -> Figure:
+        globes, lines = {}, []
+        for (name, (states, left)), (colour, dash) in zip(races.items(), pens, strict=True):
+            path = project(states[: push + 1])
+            marks = anchor_dots(path[-1], f"{name} anchors", size=2.5)
+            globes[name] = [*cloud, _trails(path, f"{name} trails", "#C4C4C4"), marks]
+            lines.append(line(left, name, colour, np.arange(1, n_pushes + 1), line_dash=dash))
+        axes = "push", "mean angle to<br>target (degrees)"
+        return _three_globes(
+            globes, note, push, chart("", lines, *axes, x_range=[0, n_pushes], y_type="log", y_dtick=1)
+        )
 
-    control = Control("pushes so far", range(n_pushes + 1), n_pushes, globe.stops(n_pushes, 12), play=True)
+    control = Control("pushes so far", range(n_pushes + 1), n_pushes, g.stops(n_pushes, 12), play=True)
     caption = "Anchors (diamonds) that share a class end in a ring around its centre. Play to see who arrives first."
     return Explorer(draw, {"push": control}, caption=caption)
 
-# %% ../../nbs/internals/viz/training_figures.ipynb #0d6a8d12
+# %% ../../nbs/internals/viz/training_figures.ipynb #d6f4a299
 _MIXES = {"attraction": (1, 0), "spread": (0, 1), "both": (1, 1)}
 
 
-def _descend(points: Tensor, anchors: Tensor, weights: tuple[int, int], n_steps: int) -> list[tuple[Tensor, Tensor]]:
-    states = [(points, anchors)]
-    for _ in range(n_steps):
-        points, anchors = (x.clone().requires_grad_() for x in states[-1])
+def _descend(points: Tensor, anchors: Tensor, weights: tuple[int, int], n_steps: int) -> Iterator[list[Tensor]]:
+    "The points, the anchors and the two losses, at the start and after each step."
+    for _ in range(n_steps + 1):
+        free = [x.clone().requires_grad_() for x in (points, anchors)]
         with torch.enable_grad():
-            loss = weights[0] * attraction_loss(cosines(points, anchors))[0] + weights[1] * spread_loss(anchors)
-            gradients = torch.autograd.grad(loss, [points, anchors])
-        moved = [normalize(x - 0.06 * len(x) * tangent(g, x)) for x, g in zip(states[-1], gradients, strict=True)]
-        states.append((moved[0], moved[1]))
-    return states
+            losses = torch.stack([attraction_loss(cosines(*free))[0], spread_loss(free[1])])
+        yield [points, anchors, losses.detach()]
+        gradients = torch.autograd.grad(losses, free, torch.tensor(weights))
+        points, anchors = (normalize(x - 0.06 * len(x) * tangent(d, x)) for x, d in zip(free, gradients, strict=True))
 
-# %% ../../nbs/internals/viz/training_figures.ipynb #0834d2f6
+# %% ../../nbs/internals/viz/training_figures.ipynb #844a1fa9
 def explore_losses(
     emb: Tensor | None = None,  # `(N, D)`, of which at most 500 are used; by default one toy cloud
     anchors: Tensor | None = None,  # `(A, D)`; by default three of the points
@@ -125,39 +124,35 @@ def explore_losses(
     "Gradient descent on the attraction loss, on the spread loss, and on both."
     check_count("n_steps", n_steps)
     with sandbox():
-        emb = unit_rows(globe.from_degrees(15, 17) + 0.3 * torch.randn(150, 3) if emb is None else emb)
+        emb = unit_rows(g.from_degrees(15, 17) + 0.3 * torch.randn(150, 3) if emb is None else emb)
         emb = emb[pick_rows(len(emb), 500)]
         start = emb[pick_rows(len(emb), 3)] if anchors is None else unit_rows(anchors, "anchors", emb.shape[1])
-        project, paths, losses = Projection(emb), {}, {}
+        project, descents = Projection(emb), {}
         for name, weights in _MIXES.items():
-            states = _descend(emb, start, weights, n_steps)
-            paths[name] = [torch.stack([*map(project, part)]) for part in zip(*states, strict=True)]
-            losses[name] = [[attraction_loss(cosines(p, a))[0], spread_loss(a)] for p, a in states]
+            points, path, losses = map(torch.stack, zip(*_descend(emb, start, weights, n_steps), strict=True))
+            descents[name] = project(points), project(path), losses.numpy()
     note = project.describe(emb)
 
-    def draw(step: int) -> go.Figure:
-        panels = [{"colspan": 3, "r": 0.06}, None, None, {"colspan": 3, "l": 0.06}, None, None]
-        fig = _three_globes(_MIXES, note, panels)
-        for i, (name, (points, path)) in enumerate(paths.items()):
-            traces = [ball(), globe.dots(points[step], f"{name}: points", color=PALETTE[i], size=2)]
-            traces.append(_trails(path[: step + 1], f"{name}: trails", INK))
-            traces.append(anchor_dots(path[step], f"{name}: anchors", size=3))
-            traces += globe.cells(path[step], f"{name}: cells") * (project.dim == 3)
-            fig.add_traces(unlisted(*traces), 1, 2 * i + 1)
-            for col, label, y in zip((1, 4), (name, f"{name}: spread loss"), np.transpose(losses[name]), strict=True):
-                curve = line(y, label, PALETTE[i], legend=col == 1, dash=["solid", "dash", "dot"][i])
-                fig.add_trace(curve.update(legendgroup=name), 2, col)
-        for col, label in (1, "attraction loss"), (4, "spread loss"):
-            fig.add_vline(step, line={"color": PALETTE[9], "width": 1}, row=2, col=col, exclude_empty_subplots=False)
-            fig.update_yaxes(title=label, rangemode="tozero", row=2, col=col)
-        return fig.update_xaxes(title="step")
+    def draw(step: int) -> Figure:
+        globes, pulls, spreads = {}, [], []
+        for i, (name, (points, path, losses)) in enumerate(descents.items()):
+            globes[name] = [
+                g.dots(points[step], f"{name}: points", color=PALETTE[i], size=2),
+                _trails(path[: step + 1], f"{name}: trails", INK),
+                anchor_dots(path[step], f"{name}: anchors", size=3),
+                *g.cells(path[step], f"{name}: cells") * (project.dim == 3),
+            ]
+            pulls.append(line(losses[:, 0], name, PALETTE[i], line_dash=["solid", "dash", "dot"][i], legendgroup=name))
+            spreads += unlisted(pulls[-1] | {"y": losses[:, 1], "name": f"{name}: spread loss"})
+        left = chart("", pulls, "step", "attraction loss", y_rangemode="tozero")
+        return _three_globes(globes, note, step, left, chart("", spreads, "step", "spread loss", y_rangemode="tozero"))
 
     caption = "Attraction gathers points at their anchors (diamonds), and spread parts the anchors."
     first = min(n_steps, 24)  # later the clumps are too tight to see under their anchors
-    control = Control("step", range(n_steps + 1), first, globe.stops(n_steps, 14), play=True)
+    control = Control("step", range(n_steps + 1), first, g.stops(n_steps, 14), play=True)
     return Explorer(draw, {"step": control}, caption=caption)
 
-# %% ../../nbs/internals/viz/training_figures.ipynb #3c2f3921
+# %% ../../nbs/internals/viz/training_figures.ipynb #343e47aa
 class SphereRecorder:
     "Pass it to `fit` as `on_epoch`, to keep the embeddings of some samples, and the anchors, after every epoch."
 
@@ -170,7 +165,7 @@ class SphereRecorder:
         check_count("max_points", max_points, 2)
         check_count("the number of inputs", len(inputs), 2)
         rows = pick_rows(len(inputs), max_points)
-        self.labels = globe.as_labels(labels, len(inputs))[rows]
+        self.labels = g.as_labels(labels, len(inputs))[rows]
         self.inputs = inputs[rows.numpy()] if hasattr(inputs, "shape") else [inputs[row] for row in rows.tolist()]
         self.classes: Sequence[str] | None = None
         self.epochs: dict[int, tuple[Tensor, Tensor | None]] = {}  # Unit embeddings and anchors, on the CPU
@@ -197,7 +192,7 @@ class SphereRecorder:
         anchors = None if anchors is None else unit_rows(anchors, "anchors", emb.shape[1])
         self.epochs[max(self.epochs, default=0) + 1 if epoch is None else epoch] = emb, anchors
 
-# %% ../../nbs/internals/viz/training_figures.ipynb #d131d84f
+# %% ../../nbs/internals/viz/training_figures.ipynb #bdab1785
 def _fashion_run() -> SphereRecorder:
     sample = load_data()
     recorder = SphereRecorder(sample.val.x, sample.val.y)
@@ -224,23 +219,24 @@ def explore_training(
         scores = [[knn_accuracy(x, labels) for x in (emb, views[emb.shape[1]](emb))] for emb, _ in epochs.values()]
     first = epochs[min(epochs)][0]
     crowd = views[first.shape[1]](first).mean(0)  # an untrained model's embeddings are a speck, which must be in view
-    eye = dict(zip("xyz", (1.8 * crowd).tolist(), strict=True)) if crowd.norm() > 0.7 else {}
+    eye = (1.8 * crowd).tolist() if crowd.norm() > 0.7 else ()
     names = [f"in all {min(widths)} dimensions" if len(widths) == 1 else "in all dimensions", "as drawn"]
 
-    def draw(epoch: int) -> go.Figure:
+    def draw(epoch: int) -> Figure:
         emb, anchors = epochs[epoch]
         project, when = views[emb.shape[1]], f"After epoch {epoch}" if epoch else "Before training"
         when += "" if project.dim == first.shape[1] else ", in the new head's own space"
-        titles = [when + project.note(emb), "Nearest neighbour<br>is a classmate"]
-        fig = globe.globe_figure(titles, height=540, beside=1, column_widths=[0.68, 0.32])
         marks = anchor_dots(torch.empty(0, 3) if anchors is None else project(anchors), size=2.5)
-        fig.add_traces([ball(), *class_dots(project(emb), labels, classes), marks])
+        sphere = g.globe(when + project.note(emb), BALL, *class_dots(project(emb), labels, classes), marks, eye=eye)
         now = {"size": [11 if other == epoch else 0 for other in epochs], "opacity": 1}
-        for name, colour, y in zip(names, [INK, "#AAAAAA"], np.transpose(scores), strict=True):
-            fig.add_trace(line(y, name, colour, list(epochs)).update(mode="lines+markers", marker=now))
-        fig.update_xaxes(title="epoch").update_yaxes(title="share of samples", range=[0, 1.02], tickformat=".0%")
-        return fig.update_layout(margin_b=110, scene_camera={"eye": eye})
+        lines = [
+            line(y, name, colour, list(epochs), mode="lines+markers", marker=now)
+            for name, colour, y in zip(names, [INK, "#AAAAAA"], np.transpose(scores), strict=True)
+        ]
+        title = "Nearest neighbour<br>is a classmate"
+        panel = chart(title, lines, "epoch", "share of samples", y_range=[0, 1.02], y_tickformat=".0%")
+        return g.beside(sphere, panel, share=0.68, height=540, margin_b=110)
 
     static = list(epochs)[:: -(len(epochs) // 25 + 1)]
     caption = "Press play: the classes draw apart, and the anchors (diamonds) move in. Click a name to hide a class."
-    return Explorer(draw, {"epoch": Control("epoch", epochs, static=static, play=True)}, caption=caption)
+    return Explorer(draw, {"epoch": Control("epoch", list(epochs), static=static, play=True)}, caption=caption)
