@@ -21,9 +21,8 @@ from geolip.relay import RelayLayer
 from geolip.train.fit import fit
 from geolip.viz.anchor_figures import explore_constellation, explore_patchwork, explore_repulsion, explore_starts
 from geolip.viz.globe import Projection, cell_borders, plot_sphere
-from geolip.viz.layer_figures import explore_depth, explore_magnitude, explore_phases
+from geolip.viz.layer_figures import explore_depth, explore_magnitude, explore_phases, explore_volumes
 from geolip.viz.training_figures import SphereRecorder, explore_losses, explore_push, explore_training
-from geolip.viz.volume_figures import explore_volumes
 
 
 def move(explorer, **values):

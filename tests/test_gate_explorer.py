@@ -11,8 +11,7 @@ from torch import nn
 from geolip.controller import GateController
 from geolip.gating import Gated
 from geolip.train.runs import Run
-from geolip.viz.gate_simulation import STEPS, GateScenario, simulate_gates
-from geolip.viz.gates import explore_gate, plot_gate_history
+from geolip.viz.gates import STEPS, GateScenario, explore_gate, plot_gate_history, simulate_gates
 
 FREE, TETHERED, NEIGHBOUR = range(3)
 

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from browsing import DRAWN, EYES, SCREENS, SMALLEST_TEXT, change, chromium, drag, drawn, middle, served, watched_page
 
-from geolip.viz.globe import ball, dots, from_degrees, globe_figure
-from geolip.viz.interactive import Control, Explorer, line, new_figure, page_script
+from geolip.viz.globe import BALL, dots, from_degrees, globe
+from geolip.viz.interactive import Control, Explorer, chart, compose, grid, line, page_script, spans
 
 pytestmark = pytest.mark.slow
 
@@ -21,14 +21,14 @@ VIEW = """plot => [plot._fullLayout.xaxis.range, plot._fullLayout.yaxis.range,
 
 
 def draw_globes(longitude):
-    fig = globe_figure(["left", "right", "chart"], [[{"type": "scene"}, {"type": "scene"}, {}]], height=360)
-    for col in 1, 2:
-        fig.add_traces([ball(), dots(from_degrees(longitude, 0)[None], "point")], 1, col)
-    return fig.add_trace(line([0, longitude], "curve", "black"))
+    globes = [globe(title, BALL, dots(from_degrees(longitude, 0)[None], "point")) for title in ("left", "right")]
+    panels = [*globes, chart("chart", [line([0, longitude], "curve", "black")], "x", "y")]
+    places = [(panel, x, [0, 1]) for panel, x in zip(panels, spans([1, 1, 1], 0.07), strict=True)]
+    return compose(places, height=360, margin={"l": 10, "r": 10, "t": 60, "b": 50})
 
 
 def draw_power(power, points, kind):
-    return new_figure().add_trace(line(np.arange(points) ** power, "curve", "black"))
+    return grid([chart("", [line(np.arange(points) ** power, "curve", "black")], "x", "y")])
 
 
 @pytest.fixture(scope="module")
@@ -86,23 +86,23 @@ def test_the_wheel_and_a_swipe_scroll_the_page_and_leave_the_view(page):
 def test_globes_turn_together_and_stay_turned_when_the_drag_ends_outside(page):
     figure, plot = opened(page, "globes.html")
     (x, y, z), _ = plot.evaluate(EYES)
-    globe = plot.locator("canvas").first
-    start = middle(globe)
+    canvas = plot.locator("canvas").first
+    start = middle(canvas)
     drag(page, start, -190, 0)
-    assert start[0] - 190 < globe.bounding_box()["x"]
+    assert start[0] - 190 < canvas.bounding_box()["x"]
     change(figure, lambda: figure.get_by_label("longitude").press("End"))
     longitude, level = math.atan2(y, x) + 190 / 130, math.hypot(x, y)
     turned = [[level * math.cos(longitude), level * math.sin(longitude), z]] * 2
     np.testing.assert_allclose(plot.evaluate(EYES), turned, atol=0.02)
     assert plot.evaluate(DRAWN)[1]["x"] == pytest.approx([0.5])
 
-    page.mouse.move(*middle(globe))  # the button is up, so this turns nothing
+    page.mouse.move(*middle(canvas))  # the button is up, so this turns nothing
     page.keyboard.down("Control")
     page.mouse.wheel(0, -100)
     page.keyboard.up("Control")
     page.wait_for_function(f"plot => ({VIEW})(plot)[2].x > 2.2", arg=plot.element_handle())
     np.testing.assert_allclose(plot.evaluate(EYES), turned, atol=0.02)
-    page.mouse.dblclick(*middle(globe))
+    page.mouse.dblclick(*middle(canvas))
     page.wait_for_function(f"plot => Math.abs(({EYES})(plot)[1][0] - {x}) < 0.01", arg=plot.element_handle())
 
 

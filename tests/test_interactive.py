@@ -4,16 +4,15 @@ import re
 
 import numpy as np
 import pytest
-import torch
 
 from geolip.viz import interactive
-from geolip.viz.interactive import Control, Explorer, new_figure, show
+from geolip.viz.interactive import Control, Explorer, Figure, show
 
 X = np.linspace(0, 1, 500)
 
 
 def draw(power, marked):
-    figure = new_figure()
+    figure = Figure()
     figure.add_scatter(x=X, y=X, name="still")
     figure.add_scatter(x=X, y=X**power, name="moving", line_dash="dot" if marked else None)
     if marked:
@@ -103,12 +102,6 @@ def test_an_error_in_draw_reaches_the_caller_and_the_explorer_recovers():
         explorer.controls["power"].value = 3
     explorer.controls["power"].value = 4
     np.testing.assert_allclose(explorer.figure.data[1].y, X**4)
-
-
-def test_controls_take_tensors_and_forgive_rounding():
-    control = Control("t", torch.linspace(0, 1, 11), value=0.3, static=[0.1, 0.7])
-    assert control.widget().label == "0.3"
-    assert control.static == [control.values[1], control.values[7]]
 
 
 @pytest.mark.parametrize(

@@ -134,16 +134,23 @@ def test_explorers_redraw_without_errors_and_survive_a_reload(lab, version, scre
         (x, y, _), (x0, y0, _) = plot.evaluate(EYES)[0], before[0]
         assert np.arctan2(y0, x0) - np.arctan2(y, x) == pytest.approx(100 / 130, abs=0.02)
 
-        if screen == "desktop":  # a figure without controls, which plotly's own renderer draws
-            page.evaluate("jupyterapp.shell.currentWidget.content.activeCellIndex = 2")
-            command(page, "notebook:run-cell")
-            sphere.locator(".jp-RenderedHTML").wait_for(state="attached")
-            globe = sphere.locator(".gl-container canvas").first
-            page.mouse.move(*middle(globe))
-            top = globe.bounding_box()["y"]
+        # A figure without controls, which plotly's own renderer draws.
+        page.evaluate("jupyterapp.shell.currentWidget.content.activeCellIndex = 2")
+        command(page, "notebook:run-cell")
+        sphere.locator(".jp-RenderedHTML").wait_for(state="attached")
+        plot, globe = sphere.locator(".js-plotly-plot"), sphere.locator(".gl-container canvas").first
+        start, top, before = middle(globe), globe.bounding_box()["y"], plot.evaluate(EYES)
+        if screen == "desktop":
+            page.mouse.move(*start)
             page.mouse.wheel(0, -200)
-            scrolled = "([globe, top]) => globe.getBoundingClientRect().y > top + 150"
-            page.wait_for_function(scrolled, arg=[globe.element_handle(), top])
+        else:
+            drag(page, start, 15, 200)
+        scrolled = "([globe, top]) => globe.getBoundingClientRect().y > top + 150"
+        page.wait_for_function(scrolled, arg=[globe.element_handle(), top])
+        np.testing.assert_allclose(plot.evaluate(EYES), before, atol=1e-6)
+        drag(page, middle(globe), 100, 0)
+        turned = f"([plot, y]) => ({EYES})(plot)[0][1] < y - 0.2"
+        page.wait_for_function(turned, arg=[plot.element_handle(), before[0][1]])
     # JupyterLab opens a control channel before ipywidgets is imported, and the kernel complains of it by name or by its
     # id. Those ids have dashes; ours do not.
     theirs = r"No such comm(: \w{8}-| target registered: jupyter\.widget\.control)"

@@ -82,20 +82,16 @@ def _knn(unit: Tensor, labels: np.ndarray, generator: torch.Generator) -> dict[s
         "knn_queries": len(queries),
     }
 
-# %% ../../nbs/internals/report/diagnosis.ipynb #c09
+# %% ../../nbs/internals/report/diagnosis.ipynb #1c43b802
 def measure_embedding(
     emb: Tensor | np.ndarray,  # `(N, D)`, from any model
-    labels: Tensor | np.ndarray | None = None,  # `(N,)` numbers or strings
+    labels: np.ndarray | None = None,  # `(N,)` class numbers
 ) -> Measures:
     "Measure the shape of an embedding."
     emb = as_rows(emb, "the embedding").cpu()
     (rows, dim), generator = emb.shape, torch.Generator().manual_seed(0)
     if dim < 2:
         raise ValueError(f"an embedding needs at least 2 columns to have a direction; got shape {(rows, dim)}")
-    if labels is not None:
-        labels = np.asarray(labels.cpu() if isinstance(labels, Tensor) else labels)
-        if labels.shape != (rows,):
-            raise ValueError(f"labels must have shape ({rows},), one to a row; got {labels.shape}")
     unit = normalize(emb)
     usable = unit.norm(dim=1) > 0.5
     unit = unit if usable.all() else unit[usable]
@@ -219,7 +215,7 @@ def judge(measures: Measures) -> Verdict:
     opening = "Too few rows to judge" if status == "unknown" else f"Looks {status}"
     return Verdict(status, f"{opening}: {reason}.", list(_notes(measures, status)))
 
-# %% ../../nbs/internals/report/diagnosis.ipynb #2ebb89d2
+# %% ../../nbs/internals/report/diagnosis.ipynb #21b1add7
 def judge_answers(
     labels: np.ndarray,  # `(N,)` class numbers
     answers: np.ndarray,  # `(N,)` the model's
@@ -233,15 +229,15 @@ def judge_answers(
     missed = [classes[k] for k in np.flatnonzero((count >= 3) & (hits == 0))]
     listing = f"({len(missed):,} of {size:,}): {', '.join(missed[:10])}"
     notes = [f"Classes with no right answer {listing}. Those with under 3 samples are not counted."] if missed else []
+    lucky = bdtrc(hits.sum() - 1, n, chance) > 0.01  # the probability that chance has this many hits or more
     status, opening = "healthy", "Looks healthy"
-    if bdtrc(hits.sum() - 1, n, chance) > 0.01:  # the probability of this many hits or more
-        status, opening = (
-            ("guessing", "No better than guessing") if n >= 20 else ("unknown", "Too few samples to judge")
-        )
+    if lucky and n < 20:
+        status, opening = "unknown", "Too few samples to judge"
+    elif lucky:
+        status, opening = "guessing", "No better than guessing"
     elif accuracy < (1 + chance) / 2 or len(missed) >= size / 10:
         status, opening = "doubtful", "Looks weak"
     elif kind == "training":
         status, opening = "unknown", "Scored on its own training samples, which flatters it"
-    return Verdict(
-        status, f"{opening}: {accuracy:.1%} of {n:,} {kind} samples are right, against {chance:.1%} by chance.", notes
-    )
+    reason = f"{accuracy:.1%} of {n:,} {kind} samples are right, against {chance:.1%} by chance"
+    return Verdict(status, f"{opening}: {reason}.", notes)

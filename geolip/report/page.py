@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['check_destination', 'Report', 'inspect']
 
-# %% ../../nbs/internals/report/page.ipynb #f924eef3
+# %% ../../nbs/internals/report/page.ipynb #6163ea7c
 import html
 import json
 import os
@@ -19,7 +19,6 @@ from typing import Any
 
 import jinja2
 import numpy as np
-import plotly.graph_objects as go
 import torch
 from torch import Tensor
 
@@ -33,7 +32,7 @@ from ..train.evaluation import extract, infer, list_mistakes
 from ..train.formats import atomic
 from ..train.runs import Run, load
 from ..viz.globe import plot_sphere
-from ..viz.interactive import page_script
+from ..viz.interactive import Figure, page_script
 
 # %% ../../nbs/internals/report/page.ipynb #2bbe04cb
 _FIRST_LINE = "<!doctype html><!-- geolip report -->\n"
@@ -93,8 +92,8 @@ class Report:
         frame = 'title="geolip report" sandbox="allow-scripts" style="width: 100%; height: 900px; border: 0"'
         return f'<iframe {frame} srcdoc="{html.escape(self.html())}"></iframe>'
 
-# %% ../../nbs/internals/report/page.ipynb #6bcb0e6f
-def _plain(figure: go.Figure) -> dict[str, Any]:
+# %% ../../nbs/internals/report/page.ipynb #c0395393
+def _plain(figure: Figure) -> dict[str, Any]:
     "Lists, dictionaries, strings and numbers, with None for NaN."
     parts = {"data": [trace.to_plotly_json() for trace in figure.data], "layout": figure.layout.to_plotly_json()}
     return json.loads(json.dumps(parts, default=lambda array: array.tolist()), parse_constant=lambda _: None)
@@ -170,7 +169,7 @@ def _describe_rows(title: str, emb: Any, labels: Any, classes: Any, key: str) ->
         report.per_class = [] if answers is None else class_scores(y, answers, values.tolist())
     return _finish(report, _globe(emb, split, values, {}), split, entries, {})
 
-# %% ../../nbs/internals/report/page.ipynb #ca136ccc
+# %% ../../nbs/internals/report/page.ipynb #63adcbfc
 def _everything(run: Run, data: Any, where: dict[str, Any]) -> tuple[Split, np.ndarray, np.ndarray]:
     "Every labelled sample, its features, and whether the run trained on it."
     kept, record = run.features, run.record
@@ -225,15 +224,10 @@ def _describe_run(title: str, run: Run, data: Any, where: dict[str, Any]) -> Rep
     figures, anchors = {"confusions": panels.plot_confusions(split.y, answers, run.classes)}, None
     figures |= panels.plot_history(run.history) if report.run["epochs"] else {}
     if "anchor" in all_outputs:
-        anchors, nearest = run.model.head.constellation.anchors.detach().cpu(), all_outputs["anchor"].numpy()
-        report.run |= {
-            "anchors": anchor_cards(nearest, all_outputs["angle"].numpy(), entries),
-            "n_anchors": len(anchors),
-        }
+        anchors, nearest = run.model.head.constellation.anchors, all_outputs["anchor"].numpy()
+        report.run.update(anchors=anchor_cards(nearest, all_outputs["angle"].numpy(), entries), n_anchors=len(anchors))
         figures["anchor use"] = panels.plot_anchor_use(np.bincount(nearest, minlength=len(anchors)))
-    if (
-        head == "anchors"
-    ):  # its many anchors would bury the samples, and its extra coordinate would crowd them at a pole
+    if head == "anchors":  # its many anchors would bury the samples, and its extra coordinate crowd them at a pole
         emb, anchors = emb[:, :-1] if emb.shape[1] > 3 else emb, None
     short = short_names([*(everything.names or ()), *(split.names or ())])
     return _finish(report, _globe(emb, split, run.classes, short, anchors) | figures, everything, entries, short)

@@ -67,17 +67,12 @@ def plot_shape(m: Measures) -> dict[str, Figure]:
     ]
     return {name: plot(m) for name, plot, wanted in plots if wanted}
 
-# %% ../../nbs/internals/report/panels.ipynb #20a55e55
-def plot_confusions(
-    labels: np.ndarray,  # `(N,)` true class numbers
-    answers: np.ndarray,  # `(N,)` predicted ones
-    classes: Sequence[str],
-    most: int = 25,  # How many classes to show
-) -> Figure:
-    "The confusion matrix. Look for dark cells off the diagonal."
+# %% ../../nbs/internals/report/panels.ipynb #4c6a86ec
+def plot_confusions(labels: np.ndarray, answers: np.ndarray, classes: Sequence[str]) -> Figure:
+    "The confusion matrix of true and predicted class numbers. Look for dark cells off the diagonal."
     wrong = labels != answers
     mistakes = np.bincount(np.concatenate([labels[wrong], answers[wrong]]), minlength=len(classes))
-    shown = np.sort(np.argsort(-mistakes, kind="stable")[:most])
+    shown = np.sort(np.argsort(-mistakes, kind="stable")[:25])
     counts = (labels == shown[:, None]).astype(float) @ (answers == shown[:, None]).T
     shares = counts / np.bincount(labels, minlength=len(classes))[shown, None].clip(1)
     names = [classes[k] for k in shown]
