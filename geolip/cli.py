@@ -20,7 +20,7 @@ from typing import Any, NoReturn
 import geolip
 from .messages import log, plain, say
 
-# %% ../nbs/internals/cli.ipynb #a3b4cc32
+# %% ../nbs/internals/cli.ipynb #2812c25f
 def _percent(share: float | None) -> str:
     return "n/a" if share is None else f"{share:.1%}"
 
@@ -69,7 +69,7 @@ def _evaluate(run: str, device: str | None = None, as_json: bool = False, csv: s
             "knn_accuracy": "kNN",
             "unfamiliar": "unfamiliar",
         }
-        summary = ", ".join(f"{text} {_percent(scores[key])}" for key, text in names.items() if scores[key] is not None)
+        summary = ", ".join(f"{text} {scores[key]:.1%}" for key, text in names.items() if scores[key] is not None)
         print(f"{scores['count']:,} samples{', cross-validated' * scores['cross_validated']}: {summary}")
         print(f"{'count':>7}{'accuracy':>10}{'precision':>11}  class")
         for name, row in scores["per_class"].items():
@@ -117,7 +117,7 @@ def _inspect(out: str, **options: Any) -> None:
     say(report.verdict)
     say(f"wrote {out}")
 
-# %% ../nbs/internals/cli.ipynb #dc86d3f0
+# %% ../nbs/internals/cli.ipynb #be1d3229
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"geolip: error: {plain(message)} (see {self.prog} --help)\n")
@@ -125,9 +125,7 @@ class _Parser(argparse.ArgumentParser):
 
 def _image_size(text: str) -> int | tuple[int, int]:
     if not (sides := re.fullmatch(r"(\d+)(?:[x, ](\d+))?", text.lower())):
-        raise argparse.ArgumentTypeError(
-            f"expected a side such as 224, or height and width such as 180x320; got {text!r}"
-        )
+        raise argparse.ArgumentTypeError(f"expected a side (224), or height and width (180x320); got {text!r}")
     return (int(sides[1]), int(sides[2])) if sides[2] else int(sides[1])
 
 

@@ -267,7 +267,7 @@ def _answers(head: AnchorHead, rows: _Rows, *names: str) -> list[Tensor]:
     outputs = (head(batch.read().to(head.beta.device)) for batch in rows.batches())
     return [torch.cat(parts) for parts in zip(*([out[name].cpu() for name in names] for out in outputs), strict=True)]
 
-# %% ../nbs/internals/head/solve.ipynb #3eb089b5
+# %% ../nbs/internals/head/solve.ipynb #2b8d3161
 def _solve(rows: _Rows, num_classes: int, class_weight: ClassWeight, n_anchors: int | None, device: Any) -> AnchorHead:
     weights = torch.tensor(class_weights(np.bincount(rows.labels, minlength=num_classes), class_weight)).float()
     n_anchors = n_anchors or min(max(len(rows) // 5, 2048), 3072)
@@ -331,7 +331,7 @@ def out_of_fold(
         raise ValueError("cross-validation needs at least two samples that are not copies of each other")
     folds, n = rows.folds(), len(rows)
     logits, familiarity, unfamiliar = torch.empty(n, num_classes), torch.empty(n), torch.empty(n, dtype=torch.bool)
-    with torch.no_grad(), no_autocast(torch.empty(0)), no_autocast(torch.empty(0, device=device)):
+    with no_autocast(torch.empty(0)), no_autocast(torch.empty(0, device=device)):
         for fold in np.unique(folds):
             head, held = _solve(rows[folds != fold], num_classes, class_weight, None, device), rows[folds == fold]
             logits[held.index], familiarity[held.index] = _answers(head, held, "logits", "familiarity")
