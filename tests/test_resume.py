@@ -191,6 +191,18 @@ def test_a_finished_run_resumes_when_its_data_and_transform_are_gone(stripes, tm
     assert geolip.fit(out=tmp_path / "run", resume=True).predict(stripes[0]) == run.predict(stripes[0])
 
 
+def test_a_trained_run_that_was_never_solved_is_not_finished(stripes, tmp_path, monkeypatch):
+    def die(*_):
+        raise Killed
+
+    monkeypatch.setattr(geolip.Run, "solve", die)
+    with pytest.raises(Killed):
+        geolip.fit(stripes, tmp_path, epochs=1, progress=False)
+    (tmp_path / "checkpoint.safetensors").unlink()
+    with pytest.raises(FileNotFoundError, match="is unfinished"):
+        geolip.fit(out=tmp_path, resume=True)
+
+
 def test_a_lost_or_damaged_checkpoint_is_named(stripes, tmp_path, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         interrupt_at(monkeypatch, 1)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['fit']
 
-# %% ../../nbs/internals/train/fit.ipynb #9d60b406
+# %% ../../nbs/internals/train/fit.ipynb #8cff11aa
 import errno
 import math
 import shutil
@@ -25,7 +25,6 @@ from torch import nn
 from tqdm.auto import tqdm
 
 from ..checks import check_choice
-from ..data.loading import Data
 from ..data.preprocessing import Preprocessing
 from ..data.splits import Split
 from ..messages import log
@@ -81,7 +80,7 @@ def _deferred_interrupts() -> Iterator[threading.Event]:
             restore.callback(signal.signal, number, signal.signal(number, note))
         yield asked
 
-# %% ../../nbs/internals/train/fit.ipynb #7160584a
+# %% ../../nbs/internals/train/fit.ipynb #c79bdcc6
 def _start_from_frozen(model: Classifier, train: Split, settings: Settings, progress: bool) -> None:
     "Fit the neck to a pretrained backbone's features. Before fine-tuning, train the head on them too."
     warm = settings.fine_tune and settings.chosen_recipe().fine_tune_from is not None and settings.gate == "cold"
@@ -95,19 +94,6 @@ def _start_from_frozen(model: Classifier, train: Split, settings: Settings, prog
         trainer = Trainer(model, some, replace(settings, fine_tune=False, epochs=epochs, batch_size=64))
         for _ in range(trainer.total_steps):
             trainer.advance()
-
-
-def _make_trainer(run: Run, data: Data, state: Any, progress: bool, keep: Any, options: Any) -> tuple[Trainer, Split]:
-    "A trainer that goes on from `state`, if there is one, and the split to score it on."
-    model, settings = run.model, run.settings
-    frozen = model.config.pretrained and not settings.fine_tune
-    train, val = extract_features(model, data, progress, keep=keep) if frozen else (data.train, data.val)
-    if model.config.pretrained and not state:
-        _start_from_frozen(model, train, settings, progress)
-    trainer = Trainer(model, train, settings, **options)
-    if state:
-        trainer.load_state_dict(state)
-    return trainer, val
 
 
 def _train(run: Run, trainer: Trainer, val: Split, folder: Path | None, progress: bool, report: Callable) -> None:
@@ -183,7 +169,7 @@ def _resumes(folder: Path | None, data: Any, resume: bool) -> bool:
         raise FileExistsError(f"{folder} is part of the data: write the run to a new folder")
     return False
 
-# %% ../../nbs/internals/train/fit.ipynb #e7bb6766
+# %% ../../nbs/internals/train/fit.ipynb #292b9e2b
 def fit(
     data: Any = None,  # A folder, spreadsheet, `.npz`, data set's name, `(x, y)` or `Dataset`. Default: our sample
     out: str | Path | None = None,  # The run folder; without one, nothing is written
@@ -253,8 +239,15 @@ def fit(
         if trains:
             if state is None and hasattr(on_epoch, "on_start"):
                 on_epoch.on_start(run)  # type: ignore[union-attr]
-            options = {"ranks": ranks, "compile": compile, "transform": transform}
-            _train(run, *_make_trainer(run, loaded, state, progress, keep, options), written, progress, report)
+            frozen = model.config.pretrained and not run.trained_backbone
+            train, val = extract_features(model, loaded, progress, keep=keep) if frozen else (loaded.train, loaded.val)
+            if model.config.pretrained and not state:
+                _start_from_frozen(model, train, run.settings, progress)
+            trainer = Trainer(model, train, run.settings, ranks, compile, transform)
+            if state:
+                trainer.load_state_dict(state)
+            _train(run, trainer, val, written, progress, report)
+            del trainer  # the solve has a better use for its memory
         elif compile:
             log.warning("compile not used: the anchor head is solved directly, with no training")
         if model.config.head == "anchors":

@@ -34,7 +34,7 @@ from .features import Features, extract_features, merge_features, read_features,
 from .ranks import pick_device
 from .recipes import Recipe, Settings
 
-# %% ../../nbs/internals/train/runs.ipynb #50543217
+# %% ../../nbs/internals/train/runs.ipynb #7fecdb46
 Answered = tuple[Split, dict[str, Tensor]]  # samples, and the model's outputs for them
 
 
@@ -84,7 +84,7 @@ class Run:
     @cached_property
     def features(self) -> Features | None:
         "The backbone's features of the training and the held-out samples, if the head was solved."
-        return self.features_file and read_features(self.features_file)
+        return read_features(self.features_file) if self.features_file else None
 
     def stream(self, inputs: Any, top: int = 3, skipped: list[Any] | None = None) -> Iterator[dict[str, Any]]:
         "`predict`, one answer at a time. The name and error of each input with no answer are added to `skipped`."

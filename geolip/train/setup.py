@@ -31,7 +31,7 @@ from .formats import CHECKPOINT, WEIGHTS, read_checkpoint
 from .recipes import RECIPES, Recipe, Settings, default_epochs
 from .runs import Run, class_weight, load, read_run, recorded_source
 
-# %% ../../nbs/internals/train/setup.ipynb #1c3218f4
+# %% ../../nbs/internals/train/setup.ipynb #14d4381f
 _SETTINGS, _WHERE = [field.name for field in fields(Settings)], ("data_root", "file_column", "label_column")
 _FOR_TRAINING = ("epochs", "batch_size", "lr", "flip", "transform", "size", "recipe")
 
@@ -101,7 +101,7 @@ def new_run(source: Any, given: Mapping[str, Any] = {}) -> tuple[Run, Data]:
         backbone = DEFAULT_BACKBONE
     module, size, to = None, settings.image_shape, preprocessing
     if backbone is not None and backbone != "none":
-        module, own = make_backbone(backbone, to.shape[:2] if to and to.is_image else size)  # type: ignore[arg-type]
+        module, own = make_backbone(backbone, to.shape[:2] if to and to.is_image else size)
         if to is None and own is not None:
             to, size = own, None
         elif to is None and (size := size or input_size(module)) is None and holds_photos(source, **where):
@@ -145,17 +145,17 @@ def new_run(source: Any, given: Mapping[str, Any] = {}) -> tuple[Run, Data]:
     kind = ("conv" if images else "none") if module is None else backbone if isinstance(backbone, str) else "custom"
     config = make_config(settings, len(data.classes), kind, width, min(to.shape[:2]))
     config = replace(config, fast_features=config.timm_name is not None, hub=hub_config(config.timm_name))
-    training = {"settings": _as_json(asdict(settings)), "recipe": _as_json(asdict(recipe)), "data": _as_json(described)}
+    training = _as_json({"settings": _as_json(asdict(settings)), "recipe": asdict(recipe), "data": described})
     training |= {"transform": True} if transform is not None and augmented else {}
     model = Classifier(config, to, module)
     return Run(model, data.classes, training, record=data.record, labels=data.label_values), data
 
-# %% ../../nbs/internals/train/setup.ipynb #3f582bc1
+# %% ../../nbs/internals/train/setup.ipynb #5538cd0d
 def _check_same_options(run: Run, given: Mapping[str, Any]) -> None:
     if "settings" not in run.training:
         raise ValueError("cannot resume: this run was not made by fit")
     config, backbone = run.model.config, given.get("backbone")
-    Settings(**{"head": config.head} | _only(given, _SETTINGS))
+    Settings(**_only({"head": config.head, **given}, _SETTINGS))  # a mistake is named as one, not as a change
     then = asdict(run.settings) | run.training["settings"]
     then |= {"backbone": config.backbone, "preprocessing": run.model.preprocessing}
     now = _as_json(_only(given, _SETTINGS)) | _only(given, ["preprocessing"])
@@ -195,7 +195,8 @@ def resumed_run(folder: Path, source: Any, given: Mapping[str, Any] = {}) -> tup
     run = load(folder, backbone=module, device="cpu") if finished else read_run(folder, module)
     _check_same_options(run, given)
     if finished:
-        if not isinstance(run.model.head, AnchorHead) and len(run.history) != run.settings.epochs:
+        solved, trained = isinstance(run.model.head, AnchorHead), len(run.history) == run.settings.epochs
+        if not (solved if run.model.config.head == "anchors" else trained):
             raise FileNotFoundError(f"cannot resume: {folder} is unfinished, but its {CHECKPOINT} is missing")
         if source is not None:
             _same_data(run, source, where)
