@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ConvEncoder', 'pool', 'BackboneAndHead', 'GeoLIPImageEncoder']
 
-# %% ../nbs/tutorial/14_encoder.ipynb #cd6a79c1
+# %% ../nbs/tutorial/14_encoder.ipynb #164a31d7
 import copy
 from collections.abc import Sequence
 from itertools import pairwise
@@ -15,12 +15,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
-from .checks import check_count
+from .checks import check_count, check_counts
 from .core import InternalConstellationCore, check_views
 from .layer import Layer, model_summary, param_groups, undecayed_parameters
 from .speedups import SlicedSequential, best_memory_format
 
-# %% ../nbs/tutorial/14_encoder.ipynb #010c2e2a
+# %% ../nbs/tutorial/14_encoder.ipynb #4a8642d3
 class ConvEncoder(Layer):
     "`(B, in_channels, H, W)` images of any size to `(B, output_dim)` features, not normalised."
 
@@ -33,8 +33,7 @@ class ConvEncoder(Layer):
         channels: Sequence[int] = (64, 128, 256, 384),  # The width of each block
     ) -> None:
         super().__init__()
-        check_count("output_dim", output_dim)
-        check_count("in_channels", in_channels)
+        check_counts(output_dim=output_dim, in_channels=in_channels)
         check_count("the number of blocks in channels", len(channels))
         self.in_channels, self.blocks = in_channels, SlicedSequential()
         for before, width in pairwise([in_channels, *channels]):

@@ -6,13 +6,13 @@
 __all__ = ['ce_loss', 'ce_loss_paired', 'nce_loss', 'assign_nce_loss', 'bridge_loss', 'bridge_loss_paired', 'assign_bce_loss',
            'attraction_loss', 'spread_loss', 'cv_loss']
 
-# %% ../nbs/tutorial/11_losses.ipynb #11a5fed0
+# %% ../nbs/tutorial/11_losses.ipynb #38e0c685
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from . import sphere
-from .checks import check_count, check_range
+from .checks import check_counts, check_range
 from .clouds import as_targets, check_rows, draw_simplices, volume_cv
 from .precision import precise
 
@@ -126,7 +126,7 @@ def spread_loss(anchors: Tensor, target_cos: float = 0.0) -> Tensor:
     unit, n_pairs = sphere.normalize(anchors), len(anchors) * (len(anchors) - 1) // 2
     return (sphere.cosines(unit, unit) - target_cos).relu().triu(1).sum() / max(n_pairs, 1)
 
-# %% ../nbs/tutorial/11_losses.ipynb #165562a7
+# %% ../nbs/tutorial/11_losses.ipynb #ee2026dd
 def cv_loss(
     emb: Tensor,  # `(B, D)`; only the rows' directions count
     target: float = 0.22,
@@ -137,8 +137,7 @@ def cv_loss(
     "(CV - `target`)², or zero with a zero gradient where there is no volume."
     check_rows(emb=emb)
     check_range("target", target, 0)
-    check_count("n_samples", n_samples, 2)
-    check_count("n_points", n_points, 2)
+    check_counts(2, n_samples=n_samples, n_points=n_points)
     emb = sphere.normalize(emb) if normalize else precise(emb)
     if len(emb) < n_points:
         return (emb * 0).sum()

@@ -6,15 +6,17 @@
 __all__ = ['cayley_menger_vol2', 'cv_metric', 'cv_multi_scale', 'cv_uniform', 'cv_dimension', 'effective_rank', 'pair_angles',
            'mean_pairwise_angle']
 
-# %% ../nbs/tutorial/10_measures.ipynb #1dd9ac99
+# %% ../nbs/tutorial/10_measures.ipynb #75de9521
 import math
 from collections.abc import Iterable
 
 import numpy as np
 import torch
+from scipy.optimize import brentq
+from scipy.special import poch
 from torch import Tensor
 
-from .checks import check_count, check_range
+from .checks import check_count, check_counts, check_range
 from .clouds import as_rows, draw_simplices, random_simplices, volume_cv
 from .precision import no_autocast, precise
 from .sphere import angle, cosines, normalize
@@ -31,7 +33,7 @@ def cayley_menger_vol2(points: Tensor | np.ndarray) -> Tensor:
     with no_autocast(edges):
         return torch.linalg.det(edges @ edges.mT).clamp_min(0) * (r <= dim)  # or else it is flat
 
-# %% ../nbs/tutorial/10_measures.ipynb #6ab647be
+# %% ../nbs/tutorial/10_measures.ipynb #e23d96c0
 def cv_metric(
     emb: Tensor | np.ndarray,  # `(N, D)`
     n_samples: int = 200,  # How many simplices to draw
@@ -41,8 +43,7 @@ def cv_metric(
     generator: torch.Generator | None = None,  # By default, torch's global one
 ) -> float:
     "The std / mean of the volumes of random simplices, or NaN where there is no volume."
-    check_count("n_samples", n_samples, 2)
-    check_count("n_points", n_points, 2)
+    check_counts(2, n_samples=n_samples, n_points=n_points)
     emb = as_rows(emb)
     if len(emb) < n_points:
         return math.nan
@@ -61,11 +62,9 @@ def cv_multi_scale(
     "`cv_metric` for each size of simplex."
     return {n: cv_metric(emb, n_samples, n, generator=generator) for n in scales}
 
-# %% ../nbs/tutorial/10_measures.ipynb #986545f3
+# %% ../nbs/tutorial/10_measures.ipynb #09c5c84d
 def cv_uniform(dim: float, n_points: int = 5) -> float:
     "The exact CV of points uniform on the sphere, or NaN if the simplex does not fit in `dim`."
-    from scipy.special import poch  # poch(x, k) = Γ(x + k) / Γ(x)
-
     check_count("n_points", n_points, 2)
     check_range("dim", dim, 1)
     n, r = dim, n_points - 1
@@ -73,7 +72,7 @@ def cv_uniform(dim: float, n_points: int = 5) -> float:
         return math.nan
     a = (r + 1) * (n - 2) / 2
 
-    def log_m(k: float) -> float:
+    def log_m(k: float) -> float:  # poch(x, k) = Γ(x + k) / Γ(x)
         factors = [a + r * k + 1, *((n - r + j) / 2 for j in range(1, r + 1))]
         return sum(math.log(poch(x, k) / poch(n / 2, k)) for x in factors)
 
@@ -82,8 +81,6 @@ def cv_uniform(dim: float, n_points: int = 5) -> float:
 
 def cv_dimension(cv: float, n_points: int = 5) -> float:
     "The dimension whose uniform sphere has this CV. NaN if there is none; inf past a million."
-    from scipy.optimize import brentq
-
     check_count("n_points", n_points, 2)
     if math.isnan(cv):
         return math.nan

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['nearest_neighbours', 'knn_accuracy', 'anchor_use', 'anchors_in_use', 'share_near_anchor', 'compartment_correlation']
 
-# %% ../nbs/internals/layers/neighbours.ipynb #c0374568
+# %% ../nbs/internals/layers/neighbours.ipynb #8f93e6da
 import math
 
 import numpy as np
@@ -13,13 +13,13 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from .checks import check_choice, check_count, check_range
+from .checks import check_choice, check_count, check_counts, check_range
 from .clouds import as_rows
 from .precision import no_autocast
 from .speedups import row_argmax, search_cosines
 from .sphere import angle, normalize
 
-# %% ../nbs/internals/layers/neighbours.ipynb #70b55509
+# %% ../nbs/internals/layers/neighbours.ipynb #4562a767
 def _keep_best(best: Tensor, index: Tensor, cos: Tensor, start: int) -> None:
     "Merge a tile of cosines, whose first column is reference row `start`, into the running `best` and `index`."
     k = best.shape[1]
@@ -41,8 +41,7 @@ def nearest_neighbours(
     query, own = normalize(as_rows(query, "query")), reference is None
     reference = query if reference is None else normalize(as_rows(reference, "reference")).to(query)
     tile = (640 if query.is_cpu else 8192) if tile is None else tile
-    check_count("k", k)
-    check_count("tile", tile)
+    check_counts(k=k, tile=tile)
     if reference.shape[1] != query.shape[1]:
         raise ValueError(f"the rows have {query.shape[1]} columns, but the reference has {reference.shape[1]}")
     if k > len(reference) - own:

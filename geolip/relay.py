@@ -114,7 +114,7 @@ def _patch_cosines(u: Tensor, points: Tensor) -> Tensor:
     with no_autocast(u):
         return torch.bmm(u.transpose(0, 1), points.mT).transpose(0, 1)
 
-# %% ../nbs/tutorial/06_relay.ipynb #891efaaf
+# %% ../nbs/tutorial/06_relay.ipynb #ab5bf7bf
 class ConstellationRelay(Layer):
     "Add to each token of `(B, D)` or `(B, S, D)` a gated reading of its distances to anchors."
 
@@ -145,7 +145,7 @@ class ConstellationRelay(Layer):
         check_features("x", x, self.dim)
         d, _ = self.constellation(self.norm(x.to(self.norm.weight.dtype)))  # (..., A)
         g = self.gate(1 - d.amin(-1, keepdim=True), mask)  # (D,) from the cold gate
-        return torch.addcmul(x, g, self.out(self.patchwork(d))).to(x.dtype)  # x + g * reading
+        return (x + g * self.out(self.patchwork(d))).to(x.dtype)
 
 # %% ../nbs/tutorial/06_relay.ipynb #02acb8ef
 class _SignalGate(Layer):

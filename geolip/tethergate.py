@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['floor_schedule', 'TetherGate', 'advance_gates', 'tethergate_step']
 
-# %% ../nbs/tutorial/09_tethergate.ipynb #30e4f77e
+# %% ../nbs/tutorial/09_tethergate.ipynb #a724acc6
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -14,11 +14,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .checks import check_choice, check_count, check_range
+from .checks import check_choice, check_count, check_counts, check_range
 from .gate_state import GateStack, GateState, check_step, standard_scale
 from .precision import precise
 
-# %% ../nbs/tutorial/09_tethergate.ipynb #c08
+# %% ../nbs/tutorial/09_tethergate.ipynb #2c67abf9
 def floor_schedule(
     step: int,  # Optimiser steps taken so far
     ramp_start: int = 3000,  # The floor is 1 up to this step
@@ -29,8 +29,7 @@ def floor_schedule(
 ) -> float:
     "The least opening of a gate at `step`."
     check_choice("mode", mode, ("exp", "cos"))
-    check_count("step", step, 0)
-    check_count("ramp_start", ramp_start, 0)
+    check_counts(0, step=step, ramp_start=ramp_start)
     check_count("ramp_end", ramp_end, ramp_start + 1 if mode == "cos" else 0)
     check_range("f_min", f_min, 0, 1)
     check_range("tau", tau, 0, ends="()")
