@@ -25,7 +25,7 @@ from .precision import precise
 from .push import AnchorPush
 from .sphere import normalize
 
-# %% ../nbs/tutorial/13_core.ipynb #eb05515e
+# %% ../nbs/tutorial/13_core.ipynb #b970f192
 class InternalConstellationCore(Layer):
     "The GeoLIP head: `(B, dim)` features in; logits, and every stage on the way to them, out."
 
@@ -119,7 +119,8 @@ class InternalConstellationCore(Layer):
     def tuned(cls, num_classes: int, dim: int, **options: Any) -> Self:
         "A small core with the shortcut and `TUNED_LOSS`. Takes the class's and the loss's options."
         loss = {name: options.pop(name) for name in LOSS_OPTIONS if name in options}
-        core = cls(num_classes, dim, **core_sizes(num_classes) | {"shortcut": True} | options)
+        options.setdefault("shortcut", True)
+        core = cls(num_classes, dim, **core_sizes(num_classes) | options)
         core.loss_options = TUNED_LOSS | loss
         return core
 
