@@ -4,6 +4,7 @@ import ast
 import inspect
 import re
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from importlib import import_module
 from pathlib import Path
 from types import FunctionType
@@ -78,7 +79,7 @@ def _members(cls: type) -> Iterator[str]:
     for name, member in {name: member for base in ours for name, member in vars(base).items()}.items():
         if name.startswith(("_", "on_")) or name in ("extra_repr", "get_extra_state", "set_extra_state"):
             continue
-        if isinstance(member, property):
+        if isinstance(member, property | cached_property):
             yield f"::: {{.method}}\n`.{name}`: {_doc(member)}\n:::".replace(": \n", "\n")
         elif inspect.isroutine(method := getattr(cls, name)) and not name.endswith("_request"):  # scikit-learn's
             parts = [_signature(f".{name}", method), _doc(method), _parameters(method)]
