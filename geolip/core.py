@@ -124,9 +124,9 @@ class InternalConstellationCore(Layer):
         core.loss_options = TUNED_LOSS | loss
         return core
 
-# %% ../nbs/tutorial/13_core.ipynb #df78ca7c
-def core_sizes(num_classes: int, n_anchors: int = 64, d_comp: int = 16) -> dict[str, Any]:
-    "These sizes, with more anchors if that gives one to each class, up to 2,048."
+# %% ../nbs/tutorial/13_core.ipynb #14b34214
+def core_sizes(num_classes: int = 2, n_anchors: int = 64, d_comp: int = 16) -> dict[str, Any]:
+    "A core's sizes, small by default, with an anchor for each class up to 2,048."
     return {"n_anchors": max(n_anchors, min(num_classes, 2048)), "d_comp": d_comp}
 
 

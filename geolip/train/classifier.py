@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ModelConfig', 'make_config', 'LinearHead', 'Classifier']
 
-# %% ../../nbs/internals/train/classifier.ipynb #7c731f6b
+# %% ../../nbs/internals/train/classifier.ipynb #6d5f51c9
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from ..anchor_head import AnchorHead
 from ..calibration import Calibration
-from ..core import InternalConstellationCore
+from ..core import InternalConstellationCore, core_sizes
 from ..data.preprocessing import Normalize, Preprocessing
 from ..encoder import BackboneAndHead, ConvEncoder
 from ..losses import ce_loss
@@ -28,7 +28,7 @@ from ..tethergate import TetherGate
 from .backbones import Neck
 from .recipes import SIZES, Settings
 
-# %% ../../nbs/internals/train/classifier.ipynb #9366da22
+# %% ../../nbs/internals/train/classifier.ipynb #bb2bd22a
 @dataclass(frozen=True)
 class ModelConfig:
     "All that is needed to build a `Classifier` again, as plain data."
@@ -66,7 +66,7 @@ def make_config(
 ) -> ModelConfig:
     "The model that `settings` ask for."
     size, recipe = SIZES[settings.size], settings.chosen_recipe()
-    core = {"n_anchors": max(size["n_anchors"], min(n_classes, 2048)), "d_comp": size["d_comp"], **recipe.core}
+    core = {**core_sizes(n_classes, size["n_anchors"], size["d_comp"]), **recipe.core}
     dim, channels = max(size["dim"], min(2 * n_classes, 256)), size["channels"] if backbone == "conv" else None
     if backbone == "conv" and recipe.quick_encoder and "quick" in size:
         *early, last = size["quick"]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RECIPES', 'SIZES', 'Recipe', 'Settings', 'default_epochs']
 
-# %% ../../nbs/internals/train/recipes.ipynb #fd09f418
+# %% ../../nbs/internals/train/recipes.ipynb #f50eb3f0
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -13,7 +13,7 @@ from inspect import signature
 from typing import Any
 
 from ..checks import check_choice, check_count, check_range
-from ..core import InternalConstellationCore
+from ..core import InternalConstellationCore, core_sizes
 from ..objective import LOSS_OPTIONS, TUNED_LOSS, three_domain_loss
 
 # %% ../../nbs/internals/train/recipes.ipynb #3ba7b19f
@@ -104,9 +104,9 @@ class Recipe:
 
 RECIPES = {name: Recipe(base=name) for name in _BASES}
 
-# %% ../../nbs/internals/train/recipes.ipynb #fe0b3e8e
+# %% ../../nbs/internals/train/recipes.ipynb #c1bb21aa
 SIZES: dict[str, dict[str, Any]] = {
-    "small": {"channels": (16, 32, 64, 96), "quick": (24, 48, 128), "dim": 64, "n_anchors": 64, "d_comp": 16},
+    "small": {"channels": (16, 32, 64, 96), "quick": (24, 48, 128), "dim": 64, **core_sizes()},
     "medium": {"channels": (32, 64, 128, 192), "quick": (48, 96, 256), "dim": 256, "n_anchors": 128, "d_comp": 16},
     "base": {"channels": (64, 128, 256, 384), "dim": 384, "n_anchors": 512, "d_comp": 64},
 }
