@@ -277,11 +277,12 @@ def test_copies_do_not_vouch_for_each_other():
     assert "1 under two labels" in report.html()
 
 
-def test_past_the_rows_that_are_fitted_every_row_is_checked_and_a_rare_class_is_kept():
+@pytest.mark.parametrize("dim", [8, 130])
+def test_past_the_rows_that_are_fitted_every_row_is_checked_and_a_rare_class_is_kept(dim):
     truth = np.where(np.arange(21_000) < 20_990, np.arange(21_000) % 2, 2)
     labels = truth.copy()
     labels[[7, 20_000]] = 1 - labels[[7, 20_000]]
-    report = inspect(classes(8, truth), labels=labels)
+    report = inspect(classes(dim, truth), labels=labels)
     assert {entry["row"] for entry in report.labels_to_check if entry["answer"] != entry["label"]} == {7, 20_000}
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['check_labels', 'review', 'class_scores', 'anchor_cards', 'short_names', 'thumbnail', 'pictures']
 
-# %% ../../nbs/internals/report/samples.ipynb #433a1bab
+# %% ../../nbs/internals/report/samples.ipynb #5cebc535
 import base64
 import io
 import os
@@ -25,9 +25,10 @@ from torch import Tensor
 
 from ..data.images import on_white, read_picture
 from ..data.splits import Split
+from ..speedups import search_cosines
 from ..sphere import normalize
 
-# %% ../../nbs/internals/report/samples.ipynb #7ebc3da9
+# %% ../../nbs/internals/report/samples.ipynb #dc2fd910
 def _on_sphere(x: Tensor, generator: torch.Generator) -> Tensor:
     x = (x - x.mean(0)).float()
     spread = x.std(0, correction=0)
@@ -36,9 +37,10 @@ def _on_sphere(x: Tensor, generator: torch.Generator) -> Tensor:
     if x.shape[1] > 1024:
         x = x @ torch.randn(x.shape[1], 1024, generator=generator)
     x /= x.norm(dim=1).square().mean().sqrt().clamp_min(1e-30)
-    return normalize(F.pad(x, (0, 1), value=1.0))
+    x = F.pad(x, (0, 1), value=1.0)
+    return x.div_(x.norm(dim=1, keepdim=True))
 
-# %% ../../nbs/internals/report/samples.ipynb #5c9b4d8f
+# %% ../../nbs/internals/report/samples.ipynb #7a531b82
 def _score(x: Tensor, leading: Tensor, y: Tensor, fitted: Tensor, queries: Tensor) -> list[Tensor]:
     "For each of the rows `queries`: its candidates `(K,)`, their scores `(K, 3)`, its top score and neighbour's gap."
     known, voters, labels, n_classes = x[fitted], leading[fitted], y[fitted], int(y.max()) + 1
@@ -47,7 +49,7 @@ def _score(x: Tensor, leading: Tensor, y: Tensor, fitted: Tensor, queries: Tenso
         return rows.new_zeros(n_classes, rows.shape[1]).index_add_(0, labels, rows)
 
     def kernel(rows: Tensor) -> Tensor:
-        return (2 * (rows @ known[:1024].T - 1)).exp()  # the first rows serve as anchors
+        return (2 * (search_cosines(rows, known[:1024]) - 1)).exp()  # the first rows serve as anchors
 
     lit = kernel(known).double()
     penalty = lit[:1024] + 1e-3 * torch.eye(lit.shape[1])
@@ -55,8 +57,7 @@ def _score(x: Tensor, leading: Tensor, y: Tensor, fitted: Tensor, queries: Tenso
     means = by_class(known) / labels.bincount(minlength=n_classes).clamp_min(1)[:, None]
     within = (known - means[labels]).T.cov(correction=0)
     lda = torch.linalg.solve(within + (2 * within.diag().mean() + 1e-6) * torch.eye(len(within)), means.T)
-    # One buffer for all the blocks: a new one each time would fragment the heap, to a gigabyte for 100,000 rows.
-    parts, buffer = [], torch.empty(len(known) * 256)
+    parts, buffer = [], torch.empty(len(known) * 256)  # reused, because fresh memory is slow to touch
     for some in queries.split(256):
         cos = torch.mm(voters, leading[some].T, out=buffer[: len(known) * len(some)].view(-1, len(some)))
         scores, nearest = kernel(x[some]) @ ridge, cos.amax(0)
@@ -66,19 +67,19 @@ def _score(x: Tensor, leading: Tensor, y: Tensor, fitted: Tensor, queries: Tenso
         parts.append((picks, torch.stack([s.gather(1, picks) for s in three], -1), scores.amax(1), 1 - nearest))
     return [torch.cat(part) for part in zip(*parts, strict=True)]
 
-# %% ../../nbs/internals/report/samples.ipynb #5719fbcd
-def _combine(scores: Tensor, n_classes: int) -> Tensor:
-    scores = scores.double() / scores.std((0, 1)).clamp_min(1e-6)
-    some = scores[:: len(scores) // 3000 + 1]
+# %% ../../nbs/internals/report/samples.ipynb #4564a3f0
+def _combine(scores: Tensor, n_classes: int, least_vote: float) -> Tensor:
+    scores = scores / scores.std((0, 1)).clamp_min(1e-6)
+    some = scores[:: len(scores) // 3000 + 1].double()
 
     def loss(weights: np.ndarray) -> float:
         own = (some @ torch.tensor(weights)).softmax(1)[:, 0]
         return 1e-4 * weights @ weights - (0.9 * own + 0.1 / n_classes).log().mean().item()
 
-    weights = minimize(loss, np.ones(3), bounds=[(1e-3, None), (1e-3, None), (1, None)]).x
-    return (scores @ torch.tensor(weights)).log_softmax(1)
+    weights = minimize(loss, np.ones(3), bounds=[(1e-3, None), (1e-3, None), (least_vote, None)]).x
+    return (scores @ torch.tensor(weights).float()).double().log_softmax(1)
 
-# %% ../../nbs/internals/report/samples.ipynb #cab5daf5
+# %% ../../nbs/internals/report/samples.ipynb #27fccff9
 @torch.autocast("cpu", enabled=False)
 def check_labels(
     x: Tensor,  # `(N, D)` features
@@ -93,8 +94,10 @@ def check_labels(
     _, first, group = np.unique(groups, return_index=True, return_inverse=True)
     folds = order.argsort()[first].argsort().argsort()[group] % min(max(50_000 // len(y), 2), 10)
     x, back = _on_sphere(x, generator), folds.argsort(stable=True).argsort()
-    some = x[in_turn[:10_000]]
-    leading = normalize(x @ torch.linalg.eigh(some.T @ some).eigenvectors[:, -128:])
+    leading, least_vote = x, 1e-3
+    if len(y) > 20_000 and x.shape[1] > 128:
+        some = x[in_turn[:10_000]]
+        leading, least_vote = normalize(x @ torch.linalg.eigh(some.T @ some).eigenvectors[:, -128:]), 1.0
 
     def cross_validate(usable: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         parts = []
@@ -103,7 +106,7 @@ def check_labels(
             parts.append(_score(x, leading, y, rest, (folds == fold).nonzero()[:, 0]))
         picks, scores, top, gap = (torch.cat(part)[back] for part in zip(*parts, strict=True))
         remote = gap / gap.median().clamp_min(1e-6)
-        return picks, _combine(scores, n_classes), top.relu() * (2 / (1 + remote)).clamp_max(1) ** 2
+        return picks, _combine(scores, n_classes, least_vote), top.relu() * (2 / (1 + remote)).clamp_max(1) ** 2
 
     picks, log_p, familiarity = cross_validate(in_turn)
     own, (best, place) = log_p[:, 0], log_p.max(1)
