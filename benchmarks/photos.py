@@ -28,7 +28,7 @@ from sklearn.preprocessing import StandardScaler
 from torch.utils.data import DataLoader
 from torchvision.datasets import ImageFolder
 
-import geolip
+from geolip import Run, fit, load  # here, so that no import is timed
 from geolip.data.preprocessing import Normalize
 from geolip.train.backbones import for_inference, has_bf16, make_backbone
 
@@ -90,9 +90,9 @@ def script(flowers: Path, workers: int) -> dict:
     return row | {"fit_seconds": end - start, "predict_seconds": end - fitted}
 
 
-def trained(flowers: Path, folder: str, **options: Any) -> tuple[geolip.Run, dict]:
+def trained(flowers: Path, folder: str, **options: Any) -> tuple[Run, dict]:
     start = time.perf_counter()
-    run = geolip.fit(flowers, folder, device="cpu", progress=False, **options)
+    run = fit(flowers, folder, device="cpu", progress=False, **options)
     row = {"method": "geolip", "backbone": run.model.config.backbone, "accuracy": run.history[-1]["accuracy"]}
     return run, row | {"fit_seconds": time.perf_counter() - start}
 
@@ -101,7 +101,7 @@ def ours(flowers: Path, backbone: str | None) -> dict:
     "Also the share of labels on which the same head agrees when its backbone runs plainly in float32."
     with TemporaryDirectory() as folder:
         row = trained(flowers, folder, backbone=backbone)[1]
-        run = geolip.load(folder, device="cpu")
+        run = load(folder, device="cpu")
     start, answers = time.perf_counter(), run.predict(flowers / "test")
     row["predict_seconds"] = time.perf_counter() - start
     run.model.config = replace(run.model.config, fast_features=False)

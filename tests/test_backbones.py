@@ -131,6 +131,9 @@ def test_a_resumed_run_keeps_the_features_that_it_had(head, cut, stripes, interr
     run = geolip.fit(stripes, tmp_path, backbone=counted(), resume=True, **options)
     assert Counted.seen == 16 + 16 * cut + 12  # the first batch is always computed
     assert not (tmp_path / ".extracted").exists()
+    (tmp_path / ".extracted").mkdir()  # as a kill in the last moment leaves it
+    geolip.fit(stripes, tmp_path, backbone=counted(), resume=True, **options)
+    assert not (tmp_path / ".extracted").exists()
     unbroken = geolip.fit(stripes, backbone=counted(), **options)
     if head == "anchors":
         np.testing.assert_array_equal(run.features[0].x, unbroken.features[0].x)

@@ -155,5 +155,7 @@ def test_a_label_that_may_be_blank_or_a_class_is_refused_unless_the_run_has_it(l
     text = "id,label\n1,{}\n2,{}\n".format(*labels)
     with pytest.raises(ValueError, match=r"train\.csv: .* may be a class or no label; empty those cells"):
         read(pictures(tmp_path), text)
+    with pytest.raises(ValueError, match="may be a class"):
+        read(tmp_path, text, classes=labels[1:])
     assert tuple(read(tmp_path, text, classes=labels).values()) == labels
     assert set(load_data(tmp_path / "train.csv", classes=labels).classes) == set(labels)

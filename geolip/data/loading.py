@@ -135,7 +135,7 @@ def _fingerprint(parts: Sequence[Part], classes: list[str]) -> str:
             digest.update(np.ascontiguousarray(batch).data)
     return digest.hexdigest()
 
-# %% ../../nbs/internals/data/loading.ipynb #9e44e72d
+# %% ../../nbs/internals/data/loading.ipynb #bd1bb039
 def _as_size(image_size: Any, preprocessing: Preprocessing | None) -> Any:
     if image_size is None:
         return None
@@ -147,9 +147,9 @@ def _as_size(image_size: Any, preprocessing: Preprocessing | None) -> Any:
     return size
 
 
-def _classes(part: Part, known: Sequence[Any], numbered: bool) -> tuple[list[str], list[Any], bool]:
-    "The classes' names, their values, and whether they are numbered."
-    old, names = [name if isinstance(name, str) else str(int(name)) for name in known], class_list(part)
+def _classes(part: Part, old: list[str], known: Sequence[Any], numbered: bool) -> tuple[list[str], list[Any], bool]:
+    "The classes' names and values, after the `old` names and their `known` values, and whether they are numbered."
+    names = class_list(part)
     if not known and len(np.unique(part.labels)) < 2:
         hint = "; if its labels are in a spreadsheet, give that file" * (names[0].lower() == "train")
         raise ValueError(f"training needs at least two classes, but the data has a single class, {names[0]!r}{hint}")
@@ -157,7 +157,7 @@ def _classes(part: Part, known: Sequence[Any], numbered: bool) -> tuple[list[str
         if not numbered and (odd := [name for name in names if not 0 <= int(name) < len(old)]):
             raise ValueError(f"this run's classes have names, so a new class needs one too; got the number {odd[0]}")
         names = [name for name in names if numbered and int(name) not in map(int, old)]
-    new = names if not known else [name for name in names if name not in {canonical(name) for name in old}]
+    new = [name for name in names if name not in set(map(canonical, old))]
     numbered = are_numbers(old + new) and (numbered if known else not part.indexed)
     kind = type(known[0]) if known else part.kind
     if known and new and kind is not str and (kind is bool or not numbered):
@@ -201,7 +201,7 @@ def load_data(
 
     settled = to is not None and (record is not None or known)
     part, to = (read_part(part, to, skipped), to) if settled else read_and_plan(part, to, size, crop, skipped)
-    classes, values, numbered = _classes(part, known, are_numbers(names) if numbered is None else numbered)
+    classes, values, numbered = _classes(part, names, known, are_numbers(names) if numbered is None else numbered)
     train, given, parts = _split(part, to, classes, numbered), None, [part]
     if held_out is not None:
         parts.append(held_out := read_part(held_out, to, skipped))

@@ -115,7 +115,7 @@ class Preprocessing:
             return np.ascontiguousarray(batch)
         return np.stack([_from_array(self, sample) for sample in batch])
 
-# %% ../../nbs/internals/data/preprocessing.ipynb #7a608317
+# %% ../../nbs/internals/data/preprocessing.ipynb #57511a23
 def _range_of(to: Preprocessing, x: Any, file: bool = False) -> tuple[float, ...] | None:
     "The values that stand for black and white in the images `x`."
     if x.dtype == np.uint8 and to.pixel_range != (0, 1):
@@ -135,10 +135,8 @@ def _range_of(to: Preprocessing, x: Any, file: bool = False) -> tuple[float, ...
     else:
         usual = 1 if real and high <= 1.02 else 255 if high <= 260 else 65535  # resampling overshoots a little
         crushed = (usual == 65535 and high < 2**14) or (usual == 255 and real and high < 8)
-        (black, white), fits = (
-            _RANGES[usual],
-            low >= -0.02 * usual and high <= 65535 and (not crushed or (to.legacy and file)),
-        )
+        black, white = _RANGES[usual]
+        fits = low >= -0.02 * usual and high <= 65535 and (not crushed or (to.legacy and file))
     if not fits:
         least, most = to.pixel_range or (0, 255)
         raise ValueError(

@@ -181,7 +181,7 @@ def find_copies(x: Any, y: Any = -1) -> tuple[Marks, np.ndarray]:
     radii = np.where(other < radii, 0, np.minimum(radii, other / _GAP)).astype(np.float32)
     return marks._replace(radii=radii[groups]), merged[groups]
 
-# %% ../../nbs/internals/data/splits.ipynb #8fb5826f
+# %% ../../nbs/internals/data/splits.ipynb #e1f9b913
 def digest(hashes: np.ndarray, y: np.ndarray) -> np.ndarray:
     "One hash of samples, in order, with their labels."
     return np.array(list(hashlib.sha256(np.stack([hashes, y]).astype("<i8").tobytes()).digest()), np.uint8)
@@ -218,9 +218,7 @@ class SampleRecord:
 
     def join(self, later: "SampleRecord") -> "SampleRecord":
         "The record of this run once it has also learnt from the data of `later`."
-        if self.held is None or later.held is None:
-            raise ValueError("the records of run formats 1 and 2 cannot be joined")
-        sides = (self.train, later.train), (self.held, later.held)
+        sides: Any = (self.train, later.train), (self.held, later.held)
         train, held = (Marks(*map(np.concatenate, zip(*side, strict=True))) for side in sides)
         return replace(later, train=train, held=held)
 
@@ -245,11 +243,11 @@ class SampleRecord:
             _check_present(self.train.hashes, marks.hashes, "training")
         if (copies := self.train.has(marks)).all():
             raise ValueError(f"the run was trained on all {len(split)} of these samples, so a score would flatter it")
-        if copies.any() and (given or not own):
-            log.warning(
-                "left %d of %d samples out of the score, as copies of training samples", copies.sum(), len(split)
-            )
-        return replace(split.take(~copies), copies=int(copies.sum())) if copies.any() else split
+        if not (count := int(copies.sum())):
+            return split
+        if given or not own:
+            log.warning("left %d of %d samples out of the score, as copies of training samples", count, len(split))
+        return replace(split.take(~copies), copies=count)
 
 
 def _check_present(wanted: np.ndarray, hashes: np.ndarray, what: str) -> None:

@@ -77,7 +77,7 @@ def _finder(root: Path, nested: bool) -> Callable[[str], list[str]]:
 
     return find
 
-# %% ../../nbs/internals/data/tables.ipynb #69642c0f
+# %% ../../nbs/internals/data/tables.ipynb #a62c8008
 _NO_LABEL = r"|NA|NULL|null|\\N|(?i:-?nan|#?n/a|n\.a\.|[<(\[](na|null|blank|empty)[])>]|#\w[\w/]*[!?]|#nv|err:\d+)"
 _DOUBTFUL = {"NA": "[A-Z]{2}", "None": "[-0-9.]+", r"[-\u2013\u2014?.]+": r".*\w.*"}  # a mark, and the other labels
 
@@ -117,11 +117,11 @@ def _layout(
     return start, file, _column("label", label_column, names, labels or others), find
 
 
-def _blanks(labels: set[str]) -> set[str]:
+def _blanks(labels: set[str], classes: Collection[str]) -> set[str]:
     "Those of `labels` that stand for an empty cell."
-    blank = {name for name in labels if re.fullmatch(_NO_LABEL, name)}
+    blank = {name for name in labels.difference(classes) if re.fullmatch(_NO_LABEL, name)}
     for mark, company in _DOUBTFUL.items():
-        found = {name for name in labels if re.fullmatch(mark, name)}
+        found = {name for name in labels.difference(classes) if re.fullmatch(mark, name)}
         if found and (others := labels - blank - found) and all(re.fullmatch(company, name) for name in others):
             way_out = "empty those cells, or give the class another name"
             raise ValueError(f"beside {listing(sorted(others))}, {min(found)!r} may be a class or no label; {way_out}")
@@ -144,7 +144,7 @@ def read_table(
             raise ValueError("expected a column of file names and a column of labels")
         start, file, label, find = _layout(rows, finders, file_column, label_column)
         pairs = [(row[file], canonical(row[label])) for row in rows[start:] if row[file]]
-        blank = _blanks({name for _, name in pairs} - set(classes))
+        blank = _blanks({name for _, name in pairs}, classes)
     except (ValueError, csv.Error) as error:
         raise ValueError(f"{path}: {error}") from None
     if lost := [cell for cell, name in pairs if name in blank]:

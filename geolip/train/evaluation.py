@@ -111,7 +111,7 @@ def extract(
     with tqdm(total=len(samples), desc="features", leave=False, disable=None if progress else True) as bar:
         return store_array(parts())
 
-# %% ../../nbs/internals/train/evaluation.ipynb #3e16ff30
+# %% ../../nbs/internals/train/evaluation.ipynb #b0f2a3c7
 def _number(value: float) -> float | None:
     return float(value) if math.isfinite(value) else None
 
@@ -155,14 +155,9 @@ def too_small(train: Split, val: Split, classes: Sequence[str]) -> str | None:
 
 def list_mistakes(outputs: Mapping[str, Tensor], split: Split, labels: Sequence[Any]) -> list[dict[str, Any]]:
     "Every wrong answer, the surest first: its `path`, its `label`, and the `answer` with its `probability`."
-    sure, answers = (x.numpy() for x in outputs["logits"].softmax(1).max(1))
-    wrong = sorted(np.flatnonzero(answers != split.y).tolist(), key=lambda i: -sure[i])
+    sure, answers = outputs["logits"].softmax(1).max(1)
     return [
-        {
-            "path": split.name(i),
-            "label": labels[split.y[i]],
-            "answer": labels[answers[i]],
-            "probability": float(sure[i]),
-        }
-        for i in wrong
+        {"path": split.name(i), "label": labels[label], "answer": labels[answer], "probability": sure[i].item()}
+        for i in sure.argsort(descending=True, stable=True).tolist()
+        if (label := split.y[i]) != (answer := int(answers[i]))
     ]
