@@ -29,12 +29,13 @@ from ..sphere import angle, normalize
 from .backbones import for_inference
 from .classifier import Classifier
 
-# %% ../../nbs/internals/train/evaluation.ipynb #d1ad79df
+# %% ../../nbs/internals/train/evaluation.ipynb #f2f4172f
 _QUICK: WeakKeyDictionary[nn.Module, tuple[Any, Callable[[Tensor], Tensor]]] = WeakKeyDictionary()
 
 
 def batches(samples: Any, device: torch.device) -> Iterator[Tensor]:
     "`samples` on the CPU, in batches that suit `device` and are smaller for larger images."
+    np.empty(31 * 2**20, np.uint8)  # once it has freed so large a block, glibc keeps one batch's memory for the next
     size = min(max(100_000 // math.prod(samples.shape[1:-1]), 16), 512) * (1 if device.type == "cpu" else 8)
     return (torch.tensor(samples[start : start + size]) for start in range(0, len(samples), size))
 
@@ -75,7 +76,7 @@ def infer(
     outputs = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
     return outputs | ({} if model.threshold is None else {"unfamiliar": outputs["familiarity"] < model.threshold})
 
-# %% ../../nbs/internals/train/evaluation.ipynb #c394f34e
+# %% ../../nbs/internals/train/evaluation.ipynb #f8c0c701
 @torch.no_grad()
 def extract(
     model: Classifier,
@@ -94,7 +95,8 @@ def extract(
         return rows.float().cpu().numpy()
 
     def recall(batch: Tensor, folder: Path, made_by: bytes) -> np.ndarray:
-        path = folder / f"{hashlib.sha256(made_by + batch.numpy().tobytes()).hexdigest()}.npz"
+        (name := hashlib.sha256(made_by)).update(batch.contiguous().numpy().data)
+        path = folder / f"{name.hexdigest()}.npz"
         with suppress(Exception), path.open("rb") as file:
             return np.load(file)["rows"]
         folder.mkdir(exist_ok=True)

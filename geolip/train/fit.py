@@ -169,7 +169,7 @@ def _resumes(folder: Path | None, data: Any, resume: bool) -> bool:
         raise FileExistsError(f"{folder} is part of the data: write the run to a new folder")
     return False
 
-# %% ../../nbs/internals/train/fit.ipynb #292b9e2b
+# %% ../../nbs/internals/train/fit.ipynb #735a64dd
 def fit(
     data: Any = None,  # A folder, spreadsheet, `.npz`, data set's name, `(x, y)` or `Dataset`. Default: our sample
     out: str | Path | None = None,  # The run folder; without one, nothing is written
@@ -217,7 +217,9 @@ def fit(
         stack.enter_context(torch.random.fork_rng([ranks.device] * accelerated, device_type=ranks.device.type))
         run, loaded, state = resumed_run(folder, data, given) if folder and resuming else (*new_run(data, given), None)
         run.folder, model = folder, run.model.place(ranks.device)
-        if loaded is None:  # it is finished
+        if loaded is None:  # it is finished, but may have been stopped as it tidied up
+            if written:
+                shutil.rmtree(written / EXTRACTED, ignore_errors=True)
             return run
         ranks.collect(None)  # every rank has looked at the folder before the first writes to it
         if written:
