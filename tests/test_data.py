@@ -153,6 +153,14 @@ def test_labels(labels, classes):
     )
 
 
+@pytest.mark.parametrize("y", [Y, np.array(["eng", "nan", "yue"])[Y]])
+def test_a_class_may_be_called_nan_if_it_is_listed(y):
+    data = load_data({"x": ROWS, "y": y, "classes": ["eng", "nan", "yue"]}, holdout=0)
+    assert (data.classes[1], data.train.y.tolist()) == ("nan", Y.tolist())
+    with pytest.raises(ValueError, match="missing"):
+        load_data({"x": ROWS, "y": Y, "classes": ["eng", None, "yue"]})
+
+
 def test_integer_labels_when_evaluating():
     def positions(labels, run, numbered=False, **more):
         source = {"x": ROWS[:2], "y": labels, **more}

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-# %% ../../nbs/internals/data/labels.ipynb #548c9e71
+# %% ../../nbs/internals/data/labels.ipynb #11543922
 class Part(NamedTuple):
     "Samples with their labels, as a source gives them."
 
@@ -39,8 +39,8 @@ def listing(names: Collection[Any]) -> str:
     return (", ".join(map(repr, islice(names, 12))) or "none") + more
 
 
-def labelled(x: Any, y: Any, key: str = "x") -> Part:
-    "The samples `x` with the labels `y`, checked."
+def labelled(x: Any, y: Any, key: str = "x", named: Collection[Any] = ()) -> Part:
+    "The samples `x` with the labels `y`, checked. `named` are the classes that the source lists."
     y = np.asarray(y.numpy(force=True) if isinstance(y, Tensor) else y)
     if y.dtype == object:  # as pandas holds strings
         y = np.array(["nan" if label is None or str(label) == "<NA>" else label for label in y.flat]).reshape(y.shape)
@@ -51,7 +51,7 @@ def labelled(x: Any, y: Any, key: str = "x") -> Part:
         raise ValueError(f"{key} has {len(x)} samples but {key.replace('x', 'y')} has {len(y)} labels")
     if text := y.dtype.kind in "SU":
         y = np.array([canonical(label.decode() if y.dtype.kind == "S" else label) for label in y.tolist()])
-    if len(missing := np.flatnonzero(np.isin(y, ["nan", "NaN"]) if text else y != y)):
+    if len(missing := np.flatnonzero(np.isin(y, list({"nan", "NaN"} - set(named))) if text else y != y)):
         raise ValueError(f"{len(missing)} label(s) are missing (None or NaN), first that of sample {missing[0]}")
     if not text and (y.dtype.kind not in "buif" or (y.dtype.kind == "f" and (np.isinf(y).any() or (y % 1).any()))):
         raise ValueError(f"labels must be strings or whole numbers; got other values, of type {y.dtype}")

@@ -33,7 +33,7 @@ from .store import as_array, as_samples, chunks
 from .tables import TABLES, read_table
 from ..messages import log
 
-# %% ../../nbs/internals/data/sources.ipynb #435df275
+# %% ../../nbs/internals/data/sources.ipynb #f8b9ca3c
 _TRAIN_KEYS = ["x", "train_x", "x_train"]
 _HELD_OUT_KEYS = ["val_x", "x_val", "valid_x", "x_valid", "test_x", "x_test"]
 
@@ -91,6 +91,8 @@ def pick_samples(arrays: Mapping[str, Any]) -> Any:
 def array_parts(arrays: Mapping[str, Any]) -> tuple[Part | None, Part | None]:
     "The training part and the held-out part among `arrays`, each where there is one."
     lower = {str(key).lower(): value for key, value in arrays.items()}
+    classes: Any = lower.get("classes")
+    listed = np.ravel(classes).tolist()
 
     def part(keys: list[str]) -> Part | None:
         if not (found := [key for key in keys if key in lower or key.replace("x", "y") in lower]):
@@ -100,12 +102,12 @@ def array_parts(arrays: Mapping[str, Any]) -> tuple[Part | None, Part | None]:
             raise ValueError(f"{x_key} and {y_key} must come together; found {listing(arrays)}")
         if found[1:]:
             log.warning("%s is used, and %s is not", x_key, found[1])
-        return labelled(as_samples(lower[x_key]), lower[y_key], x_key)
+        return labelled(as_samples(lower[x_key]), lower[y_key], x_key, listed)
 
-    train, held_out, classes = part(_TRAIN_KEYS), part(_HELD_OUT_KEYS), lower.get("classes")
+    train, held_out = part(_TRAIN_KEYS), part(_HELD_OUT_KEYS)
     if not (train or held_out):
         raise ValueError(f"expected x and y, or train_x, train_y, test_x and test_y; found {listing(arrays)}")
-    classes = None if classes is None else labelled(np.atleast_1d(classes), classes).labels.astype(str).tolist()
+    classes = None if classes is None else labelled(listed, classes, named=listed).labels.astype(str).tolist()
     if classes and len(set(classes)) < len(classes):
         raise ValueError(f"classes must all differ; {max(classes, key=classes.count)!r} is repeated")
     named = name_parts([part for part in (train, held_out) if part], classes)
