@@ -45,7 +45,7 @@ def _check_compartments(n_anchors: int, n_comp: int) -> None:
     if n_anchors < n_comp:
         raise ValueError(f"n_anchors must be at least n_comp={n_comp}; got {n_anchors}")
 
-# %% ../nbs/tutorial/05_patchwork.ipynb #ef8fc1ee
+# %% ../nbs/tutorial/05_patchwork.ipynb #a580a451
 def _grouped_linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return torch.baddbmm(bias, x.to(weight.dtype).transpose(0, 1), weight).transpose(0, 1)
 
@@ -80,7 +80,8 @@ class GroupedNorm(nn.Module):
         self.bias = nn.Parameter(torch.zeros(groups, 1, width))
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.layer_norm(x, x.shape[-1:]) * self.weight.squeeze(1) + self.bias.squeeze(1)
+        normed = F.layer_norm(x.contiguous(), x.shape[-1:])
+        return torch.addcmul(self.bias.squeeze(1), normed, self.weight.squeeze(1))
 
     def reset_parameters(self) -> None:
         nn.init.ones_(self.weight)
