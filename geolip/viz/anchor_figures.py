@@ -60,7 +60,7 @@ def explore_starts(
     caption = "Look for cells of equal size, and for a high, level line: then no two anchors crowd each other."
     return Explorer(draw, sizes | {"seed": Control("random seed", range(20), static=[0, 1])}, caption=caption)
 
-# %% ../../nbs/internals/viz/anchor_figures.ipynb #a825c19f
+# %% ../../nbs/internals/viz/anchor_figures.ipynb #c73f2bc4
 def explore_repulsion(
     anchors: Tensor | None = None,  # `(A, D)` to start from; by default twelve in three dimensions
     iters: int = 200,  # Steps of repulsion
@@ -69,18 +69,20 @@ def explore_repulsion(
     "Anchors backing away from their nearest neighbours, one step at a time."
     with sandbox(2):
         start = init_anchors("orthogonal", 12, 3) if anchors is None else _several(anchors)
-        states = [state.clone() for state, _ in repulsion_steps(start, iters, lr)]
-        smallest = [_nearest_neighbours(state)[0].min().item() for state in states]
-    project = Projection(start)
+        project, states, smallest, pairs = Projection(start), [], [], []
+        for state, _ in repulsion_steps(start, iters, lr):
+            gaps, neighbour = _nearest_neighbours(state)
+            states.append(project(state))
+            smallest.append(gaps.min().item())
+            pairs.append(states[-1][[int(gaps.argmin()), int(neighbour[gaps.argmin()])]])
 
-    @sandbox()
     def draw(step: int) -> Figure:
-        (gaps, neighbour), drawn = _nearest_neighbours(states[step]), project(states[step])
-        pair = g.arcs(drawn[gaps.argmin()][None], drawn[neighbour[gaps.argmin()]], "closest pair", PALETTE[3], 7)
+        pair = g.arcs(pairs[step][:1], pairs[step][1], "closest pair", PALETTE[3], 7)
+        borders = g.cells(states[step]) if project.dim == 3 else []
         now = line([smallest[step]], "now", PALETTE[3], [step], mode="markers", marker_size=11)
         lines = unlisted(line(smallest, "smallest angle", PALETTE[0], line_width=1.5), now)
         return beside(
-            g.globe(f"Step {step}{project.note(start)}", BALL, anchor_dots(drawn), pair, *g.cells(states[step])),
+            g.globe(f"Step {step}{project.note(start)}", BALL, anchor_dots(states[step]), pair, *borders),
             chart(f"Smallest angle {smallest[step]:.1f}°", lines, "step", "smallest angle (degrees)"),
         )
 

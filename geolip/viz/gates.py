@@ -175,7 +175,7 @@ def _moment(record: Mapping[str, Any], step: float) -> dict[str, Any]:
     at = int(np.abs(np.subtract(record["step"], step)).argmin())
     return {key: value[at] if isinstance(value, list) else value for key, value in record.items()}
 
-# %% ../../nbs/internals/viz/gates.ipynb #ef4613a2
+# %% ../../nbs/internals/viz/gates.ipynb #85b8bd33
 def _arrange(rows: Sequence[Sequence[Panel]], text: str | None) -> Figure:
     "Rows of views under a line of `text`, with one legend for all."
     unlisted = {"signal", "signal (normal fit)", "threshold", "anchor", "opening", "floor"}
@@ -184,10 +184,10 @@ def _arrange(rows: Sequence[Sequence[Panel]], text: str | None) -> Figure:
         unlisted.discard(trace["name"])
     inner = 125 * len(rows) + 80 * (len(rows) - 1)  # in pixels, with room between rows for an axis and a heading
     title = {"text": text, "x": 0.01, "y": 1, "yanchor": "top", "pad_t": 18}
-    layout = {"height": inner + 170, "margin": {"t": 85, "b": 85}, "bargap": 0.05, "title": title}
-    return grid(*rows, gap=80 / inner, align="left", **layout)
+    margin = {"t": 85, "b": 85}
+    return grid(*rows, gap=80 / inner, align="left", height=inner + 170, margin=margin, bargap=0.05, title=title)
 
-# %% ../../nbs/internals/viz/gates.ipynb #a58f0178
+# %% ../../nbs/internals/viz/gates.ipynb #a9c56be3
 _PRESETS = {
     "collapse": GateScenario(wd=0),
     "tethered": GateScenario(wd=20),
@@ -240,15 +240,13 @@ def explore_gate() -> Explorer:
     def draw(step: int, picture: str, **settings: Any) -> Figure:
         history, signals = simulate(scenario := GateScenario(**settings))
         count = 2 if picture == "simple" else 3  # of gates, and of views
-        openings, curves, thresholds = [], [], []
-        for name, record in [*history.items()][:count]:
+        columns = []
+        for i, (name, record) in enumerate([*history.items()][:count]):
             now = _moment(record, step)
-            openings.append(_opening_view(name, record, now))
-            curves.append(_curve_view(f"{name}, at step {step}", now, signals[name][step - 1].numpy(), -1.5, 1.8))
-            thresholds.append(
-                _threshold_view(name, record, y_matches="y7" if thresholds else None)
-            )  # the first of them
-        return _arrange([openings, curves, thresholds][:count], stories.get(scenario, ""))
+            curve = _curve_view(f"{name}, at step {step}", now, signals[name][step - 1].numpy(), -1.5, 1.8)
+            threshold = _threshold_view(name, record, y_matches="y7" if i else None)  # the first gate's axis
+            columns.append([_opening_view(name, record, now), curve, threshold][:count])
+        return _arrange([*zip(*columns, strict=True)], stories.get(scenario, ""))
 
     return Explorer(draw, _controls(), caption=_WORDS, presets={name: asdict(s) for name, s in _PRESETS.items()})
 

@@ -91,9 +91,9 @@ def clusters(n_rows: int, dim: int, n_classes: int, noise: float) -> tuple[Tenso
     labels, centres = torch.arange(n_rows) % n_classes, normalize(torch.randn(n_classes, dim))
     return normalize(centres[labels] + noise / dim**0.5 * torch.randn(n_rows, dim)), labels
 
-# %% ../../nbs/internals/viz/globe.ipynb #ec763016
+# %% ../../nbs/internals/viz/globe.ipynb #d338504f
 class Projection:
-    "The linear map to three dimensions that keeps the most of `emb`. Call it on any rows of the same width."
+    "The linear map to three dimensions that keeps the most of `emb`. Call it on other rows of the same width."
 
     def __init__(self, emb: Tensor) -> None:
         rows = unit_rows(emb[pick_rows(len(emb), 10_000)]).double()
@@ -190,11 +190,11 @@ def above(globes: Sequence[Panel], *charts: Panel, share: float = 0.6, **layout:
     "A row of globes that takes `share` of the height, over a row of charts."
     return grid(globes, charts, heights=[share, 1 - share], **_LAYOUT | layout)
 
-# %% ../../nbs/internals/viz/globe.ipynb #e476b3d3
+# %% ../../nbs/internals/viz/globe.ipynb #01fffe44
 MESH = from_degrees(torch.linspace(-180, 180, 49), torch.linspace(-90, 90, 25)[:, None])  # row 12 is the equator
 UNLIT = {"lighting": {"ambient": 1, "diffuse": 0, "specular": 0, "fresnel": 0}, "hoverinfo": "skip"}
 _CIRCLE = {"show": True, "start": 1e-3, "end": 0.5, "size": 1, "color": FAINT, "width": 1, "highlight": False}
-BALL = {"type": "surface", "name": "globe", **xyz(0.985 * MESH), **UNLIT}  # under 1, so that points stay in view
+BALL: Trace = {"type": "surface", "name": "globe", **xyz(0.985 * MESH), **UNLIT}  # under 1, to keep points in view
 BALL |= {"colorscale": ["#F3F6F9"] * 2, "opacity": 0.6, "showscale": False, "contours": dict.fromkeys("xyz", _CIRCLE)}
 
 
@@ -251,7 +251,7 @@ def class_dots(
     rows, symbols = {k: [i for i, label in enumerate(of) if label == k] for k in present}, ["circle", "square"]
     return [some(rows[k], called[k], color=colours[k], symbol=symbols[i // 10]) for i, k in enumerate(colours)]
 
-# %% ../../nbs/internals/viz/globe.ipynb #6bc83846
+# %% ../../nbs/internals/viz/globe.ipynb #3c695507
 def plot_sphere(
     emb: Tensor | np.ndarray | None = None,  # `(N, D)`; by default, five toy classes in 64 dimensions
     labels: Any = None,  # `(N,)` class names, or class numbers with negative ones for unlabelled
@@ -285,4 +285,4 @@ def plot_sphere(
         traces += [anchor_dots(project(anchors)), *cells(anchors)]
     sampled = f"<br>{len(rows):,} of {len(emb):,} rows are drawn" if len(rows) < len(emb) else ""
     title = project.describe(emb).replace("; ", ";<br>") + sampled
-    return grid([globe(title, BALL, *traces)], **_LAYOUT | {"height": 540})
+    return grid([globe(title, BALL, *traces)], **dict(_LAYOUT, height=540))

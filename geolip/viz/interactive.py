@@ -116,7 +116,7 @@ def chart(title: str, traces: Sequence[Trace], x: str, y: str, **options: Any) -
         axes[f"{key[0]}axis"][key[2:]] = value
     return Panel(title, traces, axes)
 
-# %% ../../nbs/internals/viz/interactive.ipynb #b7ac337c
+# %% ../../nbs/internals/viz/interactive.ipynb #063d1ff3
 _TITLE = {"xref": "paper", "yref": "paper", "yanchor": "bottom", "showarrow": False, "font_size": 13}
 
 
@@ -154,7 +154,8 @@ def grid(*rows: Sequence[Panel], heights: Sequence[float] = (), gap: float = 0.0
     for row, (top, bottom) in zip(rows, spans(heights or [1] * len(rows), gap), strict=True):
         across = spans([1] * len(row), 0 if "scene" in row[0].axes else 0.12)
         places += [(panel, x, [1 - bottom, 1 - top]) for panel, x in zip(row, across, strict=True)]
-    return compose(places, **{"height": 420} | layout)
+    layout.setdefault("height", 420)
+    return compose(places, **layout)
 
 # %% ../../nbs/internals/viz/interactive.ipynb #ddff9c60
 def _text(value: Any) -> str:
