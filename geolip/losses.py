@@ -6,14 +6,14 @@
 __all__ = ['ce_loss', 'ce_loss_paired', 'nce_loss', 'assign_nce_loss', 'bridge_loss', 'bridge_loss_paired', 'assign_bce_loss',
            'attraction_loss', 'spread_loss', 'cv_loss']
 
-# %% ../nbs/tutorial/11_losses.ipynb #38e0c685
+# %% ../nbs/tutorial/11_losses.ipynb #899b3523
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from . import sphere
 from .checks import check_counts, check_range
-from .clouds import as_targets, check_rows, draw_simplices, volume_cv
+from .clouds import as_targets, check_rows, random_simplices, volume_cv
 from .precision import precise
 
 # %% ../nbs/tutorial/11_losses.ipynb #01923fd7
@@ -126,7 +126,7 @@ def spread_loss(anchors: Tensor, target_cos: float = 0.0) -> Tensor:
     unit, n_pairs = sphere.normalize(anchors), len(anchors) * (len(anchors) - 1) // 2
     return (sphere.cosines(unit, unit) - target_cos).relu().triu(1).sum() / max(n_pairs, 1)
 
-# %% ../nbs/tutorial/11_losses.ipynb #ee2026dd
+# %% ../nbs/tutorial/11_losses.ipynb #dcc37e1c
 def cv_loss(
     emb: Tensor,  # `(B, D)`; only the rows' directions count
     target: float = 0.22,
@@ -141,6 +141,7 @@ def cv_loss(
     emb = sphere.normalize(emb) if normalize else precise(emb)
     if len(emb) < n_points:
         return (emb * 0).sum()
-    points = draw_simplices(emb, n_samples, n_points)  # (samples, points, D)
+    picks = random_simplices(len(emb), n_samples, n_points, device=emb.device)
+    points = emb.index_select(0, picks.flatten()).view(n_samples, n_points, -1)
     cv, flat = volume_cv(points[:, 1:] - points[:, :1])
     return (cv - target).masked_fill(flat, 0).square()

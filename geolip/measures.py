@@ -6,7 +6,7 @@
 __all__ = ['cayley_menger_vol2', 'cv_metric', 'cv_multi_scale', 'cv_uniform', 'cv_dimension', 'effective_rank', 'pair_angles',
            'mean_pairwise_angle']
 
-# %% ../nbs/tutorial/10_measures.ipynb #75de9521
+# %% ../nbs/tutorial/10_measures.ipynb #45b2cb6d
 import math
 from collections.abc import Iterable
 
@@ -17,7 +17,7 @@ from scipy.special import poch
 from torch import Tensor
 
 from .checks import check_count, check_counts, check_range
-from .clouds import as_rows, draw_simplices, random_simplices, volume_cv
+from .clouds import as_rows, random_simplices, volume_cv
 from .precision import no_autocast, precise
 from .sphere import angle, cosines, normalize
 
@@ -33,7 +33,7 @@ def cayley_menger_vol2(points: Tensor | np.ndarray) -> Tensor:
     with no_autocast(edges):
         return torch.linalg.det(edges @ edges.mT).clamp_min(0) * (r <= dim)  # or else it is flat
 
-# %% ../nbs/tutorial/10_measures.ipynb #e23d96c0
+# %% ../nbs/tutorial/10_measures.ipynb #5f5876ec
 def cv_metric(
     emb: Tensor | np.ndarray,  # `(N, D)`
     n_samples: int = 200,  # How many simplices to draw
@@ -47,7 +47,7 @@ def cv_metric(
     emb = as_rows(emb)
     if len(emb) < n_points:
         return math.nan
-    points = normalize(draw_simplices(emb, n_samples, n_points, generator))  # (samples, points, D)
+    points = normalize(emb[random_simplices(len(emb), n_samples, n_points, generator, emb.device)])
     cv, flat = volume_cv(points.diff(dim=1).cpu().double(), batched)  # edges from each to the next
     return math.nan if flat else cv.item()
 

@@ -52,18 +52,13 @@ def best_memory_format(backbone: nn.Module) -> torch.memory_format:
     risky = any(c.kernel_size == (1, 1) and max(c.stride) > 1 and c.in_channels < 16 for c in convs)
     return torch.channels_last if known and not risky else torch.contiguous_format
 
-# %% ../nbs/internals/layers/speedups.ipynb #406f445b
+# %% ../nbs/internals/layers/speedups.ipynb #a377dec1
 class SlicedSequential(nn.Sequential):
     "An `nn.Sequential` for `(B, C, H, W)` images that takes a large batch in slices, in inference on a CPU."
 
-    def forward(self, maps: Tensor) -> Tensor:
-        whole = torch.is_grad_enabled() or not maps.is_cpu or torch.compiler.is_compiling() or torch.jit.is_tracing()
-        if whole or maps[:, 0].numel() <= 2**16 or any(layer.training for layer in self):
-            return super().forward(maps)
-        block = nn.Sequential()
-        for count, layer in enumerate(self, 1):
-            block.append(layer)
-            if isinstance(layer, nn.MaxPool2d) or count == len(self):
-                slices = maps.split(max(2**14 // maps.shape[-2:].numel(), 1))
-                maps, block = torch.cat([block(part) for part in slices]), nn.Sequential()
-        return maps
+    def forward(self, images: Tensor) -> Tensor:
+        whole = torch.is_grad_enabled() or not images.is_cpu or torch.compiler.is_compiling() or torch.jit.is_tracing()
+        pixels = images.shape[-2] * images.shape[-1]
+        if whole or images.shape[0] * pixels <= 2**16 or any(layer.training for layer in self):
+            return super().forward(images)
+        return torch.cat(list(map(super().forward, images.split(max(2**14 // pixels, 1)))))
