@@ -251,7 +251,7 @@ def class_dots(
     rows, symbols = {k: [i for i, label in enumerate(of) if label == k] for k in present}, ["circle", "square"]
     return [some(rows[k], called[k], color=colours[k], symbol=symbols[i // 10]) for i, k in enumerate(colours)]
 
-# %% ../../nbs/internals/viz/globe.ipynb #3c695507
+# %% ../../nbs/internals/viz/globe.ipynb #4a19d7a8
 def plot_sphere(
     emb: Tensor | np.ndarray | None = None,  # `(N, D)`; by default, five toy classes in 64 dimensions
     labels: Any = None,  # `(N,)` class names, or class numbers with negative ones for unlabelled
@@ -285,4 +285,4 @@ def plot_sphere(
         traces += [anchor_dots(project(anchors)), *cells(anchors)]
     sampled = f"<br>{len(rows):,} of {len(emb):,} rows are drawn" if len(rows) < len(emb) else ""
     title = project.describe(emb).replace("; ", ";<br>") + sampled
-    return grid([globe(title, BALL, *traces)], **dict(_LAYOUT, height=540))
+    return grid([globe(title, BALL, *traces)], **_LAYOUT).update_layout(height=540)
