@@ -149,7 +149,7 @@ def test_explorers_redraw_without_errors_and_survive_a_reload(lab, version, scre
         page.wait_for_function(scrolled, arg=[globe.element_handle(), top])
         np.testing.assert_allclose(plot.evaluate(EYES), before, atol=1e-6)
         drag(page, middle(globe), 100, 0)
-        turned = f"([plot, y]) => ({EYES})(plot)[0][1] < y - 0.2"
+        turned = f"([plot, y]) => Math.abs(({EYES})(plot)[0][1] - y) > 0.2"  # a mouse is left to plotly
         page.wait_for_function(turned, arg=[plot.element_handle(), before[0][1]])
     # JupyterLab opens a control channel before ipywidgets is imported, and the kernel complains of it by name or by its
     # id. Those ids have dashes; ours do not.
