@@ -15,7 +15,9 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import joblib
 import numpy as np
+import sklearn
 from joblib import Memory
 from record import record
 from sklearn import datasets
@@ -225,7 +227,8 @@ def main() -> None:
     parser.add_argument("features", type=Path, nargs="?")
     args = parser.parse_args()
     command = f"python benchmarks/anchor_head.py {args.part}"
-    cache = Memory(args.features and args.features / "peers", verbose=0)
+    code = joblib.hash((Path(__file__).read_bytes(), sklearn.__version__))  # all that the peers' answers depend on
+    cache = Memory(args.features and args.features / "peers" / code, verbose=0)
     if args.part != "scaling" and not args.features:
         parser.error(f"{args.part} needs the folder of features")
     if args.part == "accuracy":

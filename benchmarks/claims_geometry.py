@@ -17,6 +17,7 @@ from claims_training import train
 from record import RESULTS, record
 from scipy.stats import mannwhitneyu
 from torch import Tensor
+from trials import code_digest
 
 import geolip
 from geolip import InternalConstellationCore
@@ -105,7 +106,7 @@ def main() -> None:
     models: dict[str, list[dict[str, Any]]] = {}
     for name in ("baseline", *extra, "flow 6", "flow 12"):
         for seed in SEEDS:
-            if not (folder := args.runs / f"{name}-{seed}").exists() and name in extra:
+            if not (folder := args.runs / code_digest() / f"{name}-{seed}").exists() and name in extra:
                 train(lr, seed, **extra[name]).save(folder)
             torch.manual_seed(seed)
             source = cifar if name == "cifar100" else (None, None)

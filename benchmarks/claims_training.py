@@ -2,16 +2,16 @@
 
     python benchmarks/claims_training.py RUNS_DIR [--seeds 4]
 
-A run takes about 30 s on one core. Each is recorded as it ends, and the script takes up where it left off: delete
-results/claims_training.json to start afresh. The baseline and flow models are kept in RUNS_DIR for claims_geometry.py.
+A run takes about 30 s on one core. RUNS_DIR keeps the finished trials, and the baseline and flow models for
+claims_geometry.py.
 """
 
 import argparse
-import json
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -19,8 +19,9 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
-from record import RESULTS, record
+from record import record
 from torch import Tensor
+from trials import code_digest, run_trials
 
 import geolip
 from geolip import RECIPES, Constellation, InternalConstellationCore, RelayLayer
@@ -131,17 +132,12 @@ def main() -> None:
     parser.add_argument("runs", type=Path, help="where to keep trained models")
     parser.add_argument("--seeds", type=int, default=4)
     args = parser.parse_args()
-    path = RESULTS / "claims_training.json"
-    earlier = json.loads(path.read_text()) if path.exists() else {}
-    validation, rows = earlier.get("validation") or validation_accuracies(), earlier.get("rows", [])
-    lr = float(max(validation, key=lambda rate: validation[rate]))
+    (validation,) = run_trials(args.runs, {"validation": validation_accuracies})
+    lr, models = float(max(validation, key=lambda rate: validation[rate])), args.runs / code_digest()
+    arms = [(arm, seed) for seed in range(args.seeds) for arm in [*OPTIONS, *BROKEN_RULES]]
+    rows = run_trials(args.runs, {f"{arm} {seed}": partial(trial, arm, lr, seed, models) for arm, seed in arms})
     command = f"python benchmarks/claims_training.py RUNS_DIR --seeds {args.seeds}"
-    for seed in range(args.seeds):
-        for arm in [*OPTIONS, *BROKEN_RULES]:
-            if not any((row["arm"], row["seed"]) == (arm, seed) for row in rows):
-                rows.append(trial(arm, lr, seed, args.runs))
-                print(rows[-1], flush=True)
-                record("claims_training", command, epochs=EPOCHS, validation=validation, lr=lr, rows=rows)
+    record("claims_training", command, epochs=EPOCHS, validation=validation, lr=lr, rows=rows)
 
 
 if __name__ == "__main__":

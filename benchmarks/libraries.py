@@ -1,10 +1,8 @@
 """Time geolip beside the libraries that one would otherwise use, on the CPU, in eager mode.
 
     pip install -e '.[bench]'
-    python benchmarks/libraries.py            # about 30 seconds
-    python benchmarks/libraries.py --memory   # leave-one-out kNN on 200,000 rows
+    python benchmarks/libraries.py   # about two minutes
 
-Each command replaces its own part of benchmarks/results/libraries.json.
 The two sides do not always do the same work:
 
 - `nce_loss`, forward and backward, on `size` pairs of width 128. Ours compares each row with the other view only, which
@@ -18,15 +16,12 @@ The two sides do not always do the same work:
 - `ConstellationRelay`, forward and backward, on one sequence of `size` tokens of width 256, against 8 heads of
   self-attention. The relay mixes no tokens, so it does not do attention's job.
 
-`knn_memory` is the peak resident memory of the whole process, PyTorch included, and the CPU seconds of one thread.
+`knn_memory` is the peak resident memory of the whole process, PyTorch included, in leave-one-out kNN on 200,000 rows.
 """
 
-import argparse
-import json
 import os
 import resource
 import sys
-import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.metadata import version
@@ -35,7 +30,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from parts import assert_agree, median_ms
-from record import RESULTS, record
+from record import record
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
@@ -143,26 +138,15 @@ def compare() -> list[dict[str, Any]]:
 
 
 def knn_memory(rows: int = 200_000, dim: int = 64) -> dict[str, float]:
-    torch.set_num_threads(1)
-    emb, labels, start = torch.randn(rows, dim), torch.randint(100, (rows,)), time.process_time()
-    geolip.knn_accuracy(emb, labels)
+    geolip.knn_accuracy(torch.randn(rows, dim), torch.randint(100, (rows,)))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return {"rows": rows, "dim": dim, "peak_mb": round(peak / 1e6), "seconds": round(time.process_time() - start, 1)}
+    return {"rows": rows, "dim": dim, "peak_mb": round(peak / 1e6)}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--memory", action="store_true", help="measure kNN's memory instead")
     torch.manual_seed(0)
-    if parser.parse_args().memory:
-        found: dict[str, Any] = {"knn_memory": knn_memory()}
-        print(found)
-    else:
-        found = {"libraries": {name: version(name) for name in LIBRARIES}, "rows": compare()}
-    path = RESULTS / "libraries.json"
-    earlier = json.loads(path.read_text()) if path.exists() else {}
-    kept = {key: earlier[key] for key in ("libraries", "rows", "knn_memory") if key in earlier}
-    record("libraries", "python benchmarks/libraries.py", **kept | found)
+    memory, libraries = knn_memory(), {name: version(name) for name in LIBRARIES}  # first, while the peak is its own
+    record("libraries", "python benchmarks/libraries.py", libraries=libraries, knn_memory=memory, rows=compare())
 
 
 if __name__ == "__main__":
