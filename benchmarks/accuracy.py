@@ -1,61 +1,62 @@
-"""Test accuracy of both heads, over three seeds, on one thread each.
+"""Test accuracy of the three heads on a backbone that is trained from scratch. Three seeds, one thread each.
 
-    python benchmarks/accuracy.py CACHE [--data-root DIR] [--cifar100 FILE.npz]
+    python benchmarks/accuracy.py CACHE [--cifar100 FILE.npz]
 
-It takes about 80 minutes of CPU time; start it once for each core. A linear head's epoch is cheaper, so where the heads
-are compared at equal time it gets more epochs. The published recipe sees two views of each image, so it gets half.
+It takes about 20 minutes of CPU time; start it once for each core. An anchors run is a linear run followed by a solve,
+so one run scores both heads. The published recipe sees two views of each image, so it gets half the epochs.
 """
 
 import time
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from record import record
 from trials import SEEDS, arguments, command, run_trials
 
 import geolip
+from geolip.train.trainer import Trainer
 
-ARMS = [  # task, size, recipe, head, epochs
-    ("Fashion-MNIST", "small", "tuned", "geolip", 1),
-    ("Fashion-MNIST", "small", "tuned", "linear", 1),
-    ("CIFAR-100", "small", "tuned", "geolip", 5),
-    ("CIFAR-100", "small", "tuned", "linear", 6),
-    ("Fashion-MNIST", "medium", "tuned", "geolip", 8),
-    ("Fashion-MNIST", "medium", "tuned", "geolip", 16),  # a quarter of an hour, so it gets one seed
-    ("Fashion-MNIST", "small", "tuned", "geolip", 5),
-    ("Fashion-MNIST", "small", "tuned", "linear", 6),
-    ("Bundled sample", "small", "tuned", "geolip", 12),
-    ("Bundled sample", "small", "published", "geolip", 6),
+ARMS = [  # task, recipe, head, epochs
+    ("Bundled sample", "tuned", "anchors", 10),
+    ("Bundled sample", "tuned", "geolip", 10),
+    ("Bundled sample", "published", "geolip", 5),
+    ("CIFAR-100", "tuned", "anchors", 2),
+    ("CIFAR-100", "tuned", "geolip", 2),
+    ("CIFAR-100", "tuned", "linear", 3),
 ]
 
 
-def trial(task: str, source: dict[str, Any], **settings: Any) -> dict[str, Any]:
-    start = time.process_time()
-    run = geolip.fit(**source, **settings, progress=False)
-    row = {"task": task, **settings, "cpu_seconds": round(time.process_time() - start, 1)}
-    row |= {key: run.history[-1].get(key) for key in ("accuracy", "knn_accuracy", "anchors_in_use")}
+def trial(task: str, source: dict[str, Any], **settings: Any) -> list[dict[str, Any]]:
+    start, end_epoch, rows = time.process_time(), Trainer.end_epoch, {}
+
+    def note(head: str, entry: dict[str, Any]) -> dict[str, Any]:
+        scores = {"accuracy": entry["accuracy"], "cpu_seconds": round(time.process_time() - start, 1)}
+        rows[head] = {"task": task, **settings, "head": head, **scores}
+        return entry
+
+    trained = "linear" if settings["head"] == "anchors" else settings["head"]
+    with patch.object(Trainer, "end_epoch", lambda *args: note(trained, end_epoch(*args))):
+        run = geolip.fit(**source, **settings, progress=False)
+    note(settings["head"], run.history[-1])
     if isinstance(head := run.model.head, geolip.InternalConstellationCore):
         head.patchwork.register_forward_hook(lambda _, __, read: torch.zeros_like(read))
-        row |= {"anchors": head.constellation.n_anchors, "without_patchwork": run.evaluate()["accuracy"]}
-    return row
+        rows["geolip"]["without_patchwork"] = run.evaluate()["accuracy"]
+    return list(rows.values())
 
 
 def main() -> None:
     args = arguments(__doc__)
     torch.set_num_threads(1)
-    sources: dict[str, dict[str, Any]] = {
-        "Bundled sample": {},
-        "Fashion-MNIST": {"data": "fashion-mnist", "data_root": args.data_root},
-        "CIFAR-100": {"data": args.cifar100, "flip": True} if args.cifar100 else {"data": "cifar100"},
-    }
-    trials = {}
-    for task, size, recipe, head, epochs in ARMS:
-        source = sources[task] | ({"flip": True} if size == "medium" else {})
-        for seed in SEEDS[: 1 if epochs == 16 else None]:
-            settings = {"size": size, "recipe": recipe, "head": head, "epochs": epochs, "seed": seed}
-            trials[" ".join(map(str, [task, *settings.values()]))] = partial(trial, task, source, **settings)
-    record("accuracy", command("accuracy", args), rows=run_trials(args.cache, trials))
+    sources = {"Bundled sample": {}, "CIFAR-100": {"data": args.cifar100 or "cifar100", "flip": True}}
+    trials: dict[str, Any] = {}
+    for task, recipe, head, epochs in ARMS:
+        for seed in SEEDS:
+            settings = {"recipe": recipe, "head": head, "epochs": epochs, "seed": seed}
+            trials[" ".join(map(str, [task, *settings.values()]))] = partial(trial, task, sources[task], **settings)
+    rows = [row for found in run_trials(args.cache, trials) for row in found]
+    record("accuracy", command("accuracy", args), rows=rows)
 
 
 if __name__ == "__main__":

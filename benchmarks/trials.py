@@ -25,7 +25,6 @@ def code_digest() -> str:
 def arguments(description: str | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cache", type=Path, help="a folder for finished trials; several processes may share it")
-    parser.add_argument("--data-root", help="where torchvision keeps the data sets")
     parser.add_argument("--cifar100", help="an .npz copy, in place of the download")
     return parser.parse_args()
 

@@ -71,20 +71,13 @@ def main() -> None:
         "geolip, compiled": trainer(colour, "published", "base", compile=True).advance,
         "geolip, bfloat16": trainer(colour, "published", "base", cpu_bf16=True).advance,
     }
-    fashion: Arms = {
-        "base published, plain": plain_step(10, 1, 28),
-        "base published": trainer(None, "published", "base").advance,
-        "small published": trainer(None, "published", "small").advance,
-        "small tuned, float32": trainer(None, "tuned", "small", cpu_bf16=False).advance,
-        "small tuned": trainer(None, "tuned", "small").advance,
-    }
     heads: Arms = {
         "geolip": trainer(None, "tuned", "small").advance,
         "linear": trainer(None, "tuned", "small", "linear").advance,
         "geolip, compiled": trainer(None, "tuned", "small", compile=True).advance,
     }
     results = {"published": race(published, 10), "inference": race(inference(colour), 5)}
-    results |= {"fashion": race(fashion, 10), "heads": race(heads, 5)}
+    results["heads"] = race(heads, 5)
     record("whole_model", "python benchmarks/whole_model.py", **results)
     print(results)
 

@@ -117,7 +117,7 @@ def _inspect(out: str, **options: Any) -> None:
     say(report.verdict)
     say(f"wrote {out}")
 
-# %% ../nbs/internals/cli.ipynb #be1d3229
+# %% ../nbs/internals/cli.ipynb #546bd5d9
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"geolip: error: {plain(message)} (see {self.prog} --help)\n")
@@ -136,7 +136,9 @@ def _add_training_options(add: Any) -> None:
     add("--fine-tune", action="store_true", help="train that backbone too")
     add("--head", metavar="anchors|geolip|linear", help="anchors (default) is ours, and geolip the published one")
     add("--size", metavar="small|medium|base", help="train from scratch at this size; base is the published 5M model")
-    add("--recipe", metavar="tuned|published", help="tuned (default) is for short runs")
+    add(
+        "--recipe", metavar="tuned|long|published", help="tuned (default) is for short runs; long for 20 epochs or more"
+    )
     add("--gate", metavar="cold|tether", help="the gate of the geolip head's relays; default: cold")
     add("--epochs", type=int, metavar="N", help="default: 5 to 60, by the size of the data; 3 to 15 to fine-tune")
     add("--batch-size", type=int, metavar="N", help="over all devices; default: 64 or 128; 32 to fine-tune")

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from .checks import check_count
 from .layer import Layer
 
-# %% ../nbs/internals/layers/quick.ipynb #02679b84
+# %% ../nbs/internals/layers/quick.ipynb #dcffcdc3
 class QuickEncoder(Layer):
     "`(B, in_channels, H, W)` images of any size to `(B, channels[-1])` features, not normalised."
 
@@ -36,4 +36,4 @@ class QuickEncoder(Layer):
             self.blocks.extend([second, nn.BatchNorm2d(width), nn.GELU()])
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.blocks(images).mean((2, 3))
+        return self.blocks(images).permute(0, 2, 3, 1).mean((1, 2))  # so that the gradient is channels-last too

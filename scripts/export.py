@@ -17,8 +17,9 @@ def readme(index: Path) -> str:
     """The index notebook as Markdown. `nbdev_readme` does this with Quarto, which the tests should not need."""
     blocks = []
     for cell in nbformat.read(index, 4).cells:
-        if cell.cell_type == "markdown":
-            blocks.append(re.sub(r"\]\((?![a-z]+:|#)", "](nbs/", cell.source))
+        if cell.cell_type == "markdown" or "#| echo: false" in cell.source:
+            text = cell.outputs[0].data["text/markdown"] if cell.cell_type == "code" else cell.source
+            blocks.append(re.sub(r"\]\((?![a-z]+:|#)", "](nbs/", text))
         elif "#| hide" not in cell.source:
             blocks.append("```python\n" + re.sub(r"^#\|.*\n", "", cell.source, flags=re.M) + "\n```")
     return "\n\n".join(blocks) + "\n"

@@ -72,3 +72,10 @@ def test_version_3_resumes_and_is_solved(tmp_path):
     run = geolip.fit((expected["x"], expected["y"]), folder, resume=True, progress=False, device="cpu")
     np.testing.assert_allclose([epoch["loss"] for epoch in run.history], expected["losses"], rtol=1e-3)
     assert isinstance(run.model.head, geolip.AnchorHead) and run.history[-1]["accuracy"] == 1
+
+
+def test_version_4_resumes_through_its_change_of_image_size(tmp_path):
+    expected = np.load(FIXTURES.with_name("format_4") / "expected.npz")
+    folder = shutil.copytree(FIXTURES.with_name("format_4") / "unfinished_long", tmp_path / "run")
+    run = geolip.fit((expected["x"], expected["y"]), folder, resume=True, progress=False, device="cpu")
+    np.testing.assert_allclose([epoch["loss"] for epoch in run.history], expected["losses"], rtol=1e-3)

@@ -133,3 +133,19 @@ def test_a_failure_to_compile_is_one_line_and_the_run_resumes(stripes, tmp_path,
     with pytest.raises(ValueError, match=r"^cannot compile .*without --compile$"):
         geolip.fit(stripes, tmp_path, compile=True, **options)
     assert len(geolip.fit(stripes, tmp_path, resume=True, **options).history) == 1
+
+
+@pytest.mark.parametrize(("side", "early"), [((32, 24), (24, 18)), ((16, 16), (16, 16))])
+def test_images_are_shrunk_only_early_in_a_run(side, early):
+    data = torch.randint(256, (40, *side, 3), dtype=torch.uint8).numpy(), [0, 1] * 20
+    trainer, seen = make_trainer(data, epochs=2, batch_size=8, recipe=geolip.Recipe(shrink_until=0.5)), []
+    trainer.model.backbone.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape[2:]))
+    for _ in range(trainer.total_steps):
+        trainer.advance()
+    assert seen == [early] * 4 + [side] * 4
+
+
+@pytest.mark.parametrize(("changes", "decay"), [({}, 0.3), ({"decay_steps": 0}, 0.05), ({"weight_decay": 0}, 0)])
+def test_the_weight_decay_of_muon_on_little_data(stripes, changes, decay):
+    (group,) = make_trainer(stripes, recipe=geolip.Recipe(**changes)).optimizers["muon"].param_groups
+    assert group["weight_decay"] == pytest.approx(decay)

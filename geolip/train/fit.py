@@ -169,7 +169,7 @@ def _resumes(folder: Path | None, data: Any, resume: bool) -> bool:
         raise FileExistsError(f"{folder} is part of the data: write the run to a new folder")
     return False
 
-# %% ../../nbs/internals/train/fit.ipynb #735a64dd
+# %% ../../nbs/internals/train/fit.ipynb #787be2ee
 def fit(
     data: Any = None,  # A folder, spreadsheet, `.npz`, data set's name, `(x, y)` or `Dataset`. Default: our sample
     out: str | Path | None = None,  # The run folder; without one, nothing is written
@@ -178,9 +178,9 @@ def fit(
     head: str | None = None,  # `anchors` (default), `linear`, or `geolip`, which `published` and `tether` imply
     fine_tune: bool | None = None,  # Train a pretrained backbone too. Default: `False`
     size: str | None = None,  # Train from scratch at this size: `small` (default), `medium`, or the published `base`
-    recipe: str | Recipe | None = None,  # `tuned` (default), `published`, or a `Recipe`
+    recipe: str | Recipe | None = None,  # `tuned` (default), `long`, `published`, or a `Recipe`
     gate: str | None = None,  # The gate of the GeoLIP head's relays: `cold` (default) or `tether`
-    epochs: int | None = None,  # Default: 5 to 60, enough for about 120,000 examples; 3 to 15 to fine-tune
+    epochs: int | None = None,  # Default: 5 to 60, enough for about 100,000 examples; 3 to 15 to fine-tune
     batch_size: int | None = None,  # Over all devices. Default: 128, 64 below 8,192 samples, 32 to fine-tune
     lr: float | None = None,  # Peak learning rate. Default: the recipe's, 0.003 for `tuned`
     flip: bool | None = None,  # Mirror images at random, which turns a b into a d. Default: only in the CIFAR sets

@@ -25,8 +25,8 @@ from torch import Tensor
 from ..data.preprocessing import Preprocessing
 from ..messages import log
 
-# %% ../../nbs/internals/train/formats.ipynb #3be23dbc
-FORMAT_VERSION = 3
+# %% ../../nbs/internals/train/formats.ipynb #bbe7a79b
+FORMAT_VERSION = 4
 CONFIG, WEIGHTS, CHECKPOINT = "config.json", "model.safetensors", "checkpoint.safetensors"
 METRICS, CURVES, GATES, SEEN = "metrics.jsonl", "curves.png", "gates.json", "seen.safetensors"
 SIMILAR, FEATURES, EXTRACTED = "similar.json", "features.npz", ".extracted"
@@ -144,10 +144,10 @@ def load_state(path: str | Path) -> dict[str, Any]:
             nest[key] = file.get_tensor(name).clone()
     return state
 
-# %% ../../nbs/internals/train/formats.ipynb #04c2c6f9
-_RECIPE_BEFORE_3 = {
+# %% ../../nbs/internals/train/formats.ipynb #c2e14af3
+_EARLIER_RECIPE = {
     "quick_encoder": False, "muon_lr": None, "linear_lr": 1.0, "shortcut_lr": None, "cpu_bf16": False,
-    "fine_tune_from": None, "photo_augment": False,
+    "fine_tune_from": None, "photo_augment": False, "decay_steps": 0, "shrink_until": 0.0, "schedule": "cosine",
     "base": "published",  # for the keys that `loss` and `core` leave out
 }  # fmt: skip
 
@@ -167,9 +167,9 @@ def read_config(folder: Path) -> dict[str, Any]:
         if version < 3:
             config["model"]["calibrated"] = False
             config["preprocessing"] = asdict(Preprocessing.from_stored(config["preprocessing"]))
-            for owner in (training, training.get("settings", {})):
-                if isinstance(owner.get("recipe"), dict):
-                    owner["recipe"] = _RECIPE_BEFORE_3 | owner["recipe"]
+        for owner in (training, training.get("settings", {})):
+            if isinstance(owner.get("recipe"), dict):
+                owner["recipe"] = _EARLIER_RECIPE | owner["recipe"]
     return config
 
 

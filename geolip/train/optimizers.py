@@ -78,8 +78,10 @@ def _fine_tuning_groups(backbone: nn.Module, recipe: Recipe, start: float) -> li
         groups.append({"params": [parameter], "weight_decay": decays[parameter], "peak_lr": peak})
     return groups
 
-# %% ../../nbs/internals/train/optimizers.ipynb #1122049b
-def make_optimizers(model: Classifier, recipe: Recipe, frozen: bool, bf16: bool) -> dict[str, torch.optim.Optimizer]:
+# %% ../../nbs/internals/train/optimizers.ipynb #e9280984
+def make_optimizers(
+    model: Classifier, recipe: Recipe, frozen: bool, bf16: bool, steps_per_epoch: int
+) -> dict[str, torch.optim.Optimizer]:
     "`adam`, and `muon` if it has anything to train. Each group holds its `peak_lr`."
     head, pretrained = model.head, model.config.pretrained
     direct = isinstance(model.neck, nn.Identity)  # a neck is a linear layer already
@@ -106,6 +108,6 @@ def make_optimizers(model: Classifier, recipe: Recipe, frozen: bool, bf16: bool)
     if filters:
         lr, dtype = recipe.lr * (recipe.muon_lr or 0), torch.bfloat16 if bf16 else torch.float32
         optimizers["muon"] = Muon(
-            [{"params": filters, "peak_lr": lr}], lr, weight_decay=recipe.weight_decay, dtype=dtype
+            [{"params": filters, "peak_lr": lr}], lr, weight_decay=recipe.muon_decay(steps_per_epoch), dtype=dtype
         )
     return optimizers

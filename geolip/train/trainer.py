@@ -79,7 +79,7 @@ class _TrainedParts(BackboneAndHead):
             features = self.features(inputs)
         return self.head(self.neck(features.float()))
 
-# %% ../../nbs/internals/train/trainer.ipynb #0eab82a1
+# %% ../../nbs/internals/train/trainer.ipynb #5b5361ba
 class Trainer:
     "Trains a classifier one step at a time. It knows nothing of files."
 
@@ -104,7 +104,8 @@ class Trainer:
         bf16 = (device.type != "cpu" or (recipe.cpu_bf16 and known)) and has_bf16(device)
         fixed_statistics = config.pretrained and recipe.fine_tune_from is not None
         self.parts = _TrainedParts(model.place(device), self.frozen, bf16, fixed_statistics).train()
-        self.optimizers, self.means = make_optimizers(model, recipe, self.frozen, bf16), RunningMeans()
+        self.optimizers = make_optimizers(model, recipe, self.frozen, bf16, self.steps_per_epoch)
+        self.means = RunningMeans()
         self.parameters = [p for group in self.groups for p in group["params"]]
         # Buffers that a forward pass could write to, such as BatchNorm's statistics. An expanded one cannot be written.
         self.statistics = [b for b in self.parts.backbone.buffers() if b.numel() and 0 not in b.stride()]
@@ -117,6 +118,10 @@ class Trainer:
                 self.pushing["buffer"] = EmbeddingBuffer(recipe.push_buffer, config.dim).to(device)
         tethered = config.gate == "tether"
         self.gates = GateController(model.head, self.total_steps, self.optimizers["adam"]) if tethered else None
+
+        torch.empty(
+            2**25 - 2**16, dtype=torch.uint8
+        )  # once it has freed this, glibc keeps a step's memory for the next
 
         foreign = config.pretrained and not self.frozen  # somebody else's code runs in the step
         self.forward: Callable[..., Any] = self.parts
@@ -151,7 +156,10 @@ class Trainer:
         rows = np.resize(batch, (ranks.size, max(math.ceil(len(batch) / ranks.size), 2)))[ranks.rank]
         x, labels = self.train.x[rows], torch.as_tensor(self.train.y[rows]).to(ranks.device, non_blocking=True)
         self._reseed(1 + ranks.rank)
-        return self._views(x), labels
+        inputs, early = self._views(x), self.step < self.recipe.shrink_until * self.total_steps
+        if early and self.model.config.channels is not None and min(inputs.shape[2:]) >= 24:
+            inputs = nn.functional.interpolate(inputs, [3 * side // 4 for side in inputs.shape[2:]], mode="bilinear")
+        return inputs, labels
 
     def _views(self, x: np.ndarray) -> Tensor:
         "The backbone's inputs for each view of the samples `x`, one view after the other."

@@ -165,7 +165,7 @@ def explore_constellation(
     )
     return Explorer(draw, controls, caption=caption)
 
-# %% ../../nbs/internals/viz/anchor_figures.ipynb #025b0d73
+# %% ../../nbs/internals/viz/anchor_figures.ipynb #1669b32f
 def explore_patchwork(
     model: Any = None,  # A module or `Run` that holds one `Constellation` and one `Patchwork`
     emb: Tensor | None = None,  # `(N, D)` embeddings to choose the point from; by default it moves freely
@@ -193,7 +193,7 @@ def explore_patchwork(
         output = {"type": "heatmap", "z": patchwork(tri).view(patchwork.n_comp, -1).numpy(), "name": "output"}
         output |= {"zmin": -2.5, "zmax": 2.5, "colorscale": "RdBu_r", "colorbar": bar, "ygap": 3}
         return beside(
-            g.globe(f"{int(chosen.sum())} landmarks{probe.note}", *traces),
+            g.globe(f"{int(chosen.sum())} anchors{probe.note}", *traces),
             chart("What goes in", distances, "anchor", "distance, 1 − cos", y_range=[0, 2]),
             chart("What comes out", [output], "unit", "compartment", y_dtick=1),
             barmode="overlay",
