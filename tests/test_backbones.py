@@ -78,6 +78,18 @@ def test_photos_get_the_default_backbone_unless_told_otherwise():
     assert not geolip.fit(data, backbone="none", **QUICK).model.config.pretrained
 
 
+def test_photos_saved_with_16_bits_give_the_same_run(tmp_path):
+    paths, runs = FLOWERS[:3] + FLOWERS[-3:], []
+    for scale in np.uint8(1), np.uint16(257):
+        files = [tmp_path / f"{scale}-{k}.png" for k in range(6)]
+        for path, file in zip(paths, files, strict=True):
+            dim = np.asarray(Image.open(path).convert("L").resize((128, 128))) // 2 + 20
+            Image.fromarray(dim * scale).save(file)
+        runs.append(geolip.fit((files, [path.parent.name for path in paths]), progress=False, device="cpu"))
+    assert runs[1].model.config.backbone == DEFAULT_BACKBONE
+    np.testing.assert_array_equal(runs[0].features[0].x, runs[1].features[0].x)
+
+
 def test_a_module_gets_the_size_that_suits_it(tmp_path, caplog):
     data = FLOWERS, [path.parent.name for path in FLOWERS]
     vit = timm.create_model("vit_tiny_patch16_224", img_size=96, depth=1)

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from contextlib import redirect_stdout
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -161,6 +162,40 @@ def test_a_mistake_is_one_line(cli, stripes, stripes_run, tmp_path, words, messa
     assert status in (1, 2) and not out
     assert err.startswith("geolip: error: ") and err.count("\n") == 1 and message in err
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("step", ["fit.new_run", "fit.extract_features", "runs.solve_head"])
+def test_ctrl_c_offers_resume_once_there_is_a_run(cli, step):
+    np.savez("rows.npz", x=np.random.default_rng(0).normal(size=(20, 4)), y=[0, 1] * 10)
+    with patch(f"geolip.train.{step}", side_effect=KeyboardInterrupt):
+        status, _, err = cli("train", "rows.npz", "--out", "run")
+    resumes = cli("train", "--out", "run", "--resume")[0] == 0
+    assert status == 130 and ("--resume" in err) == resumes == (step != "fit.new_run")
+
+
+@pytest.mark.parametrize("keys", [("embeddings", "labels", "ids"), ("features", "Labels"), ("X", "labels", "ids")])
+def test_every_command_reads_the_same_keys(cli, keys):
+    x, y = np.repeat(np.eye(2), 10, 0) + np.arange(20)[:, None] / 99, np.repeat(["a", "b"], 10)
+    np.savez("e.npz", **dict(zip(keys, (x, y, np.arange(20)), strict=False)))
+    assert cli("train", "e.npz", "--out", "run")[0] == cli("evaluate", "run", "e.npz")[0] == 0
+    assert [json.loads(line)["label"] for line in cli("predict", "run", "e.npz", "--json")[1].splitlines()] == list(y)
+    assert geolip.inspect("e.npz").measures.classes == 2
+
+
+def test_evaluate_says_what_it_leaves_out(cli, stripes, stripes_file, stripes_run):
+    assert "left 48 of 60 samples out of the score, as the run trained" in cli("evaluate", stripes_run, stripes_file)[2]
+    assert not cli("evaluate", stripes_run)[2]
+    np.savez("parts.npz", x=stripes[0], y=stripes[1], test_x=stripes[0][:, ::-1, ::-1], test_y=stripes[1])
+    assert "training part, which is left out" in cli("evaluate", stripes_run, "parts.npz")[2]
+
+
+def test_the_wrong_folder_gets_the_right_path(cli, stripes, stripes_run, tmp_path):
+    save_folder(tmp_path / "more", (stripes[0][:4], ["tulips"] * 4))
+    assert "give its parent, 'more'" in cli("update", stripes_run, "more/tulips", "--out", "run")[2]
+    assert "unknown class 'tulips' in the data to score" in cli("evaluate", stripes_run, "more")[2]
+    for folder in "more", "more/tulips":
+        (tmp_path / folder / "labels.csv").write_text("file,label")
+        assert f"give that file: '{folder}/labels.csv'" in cli("train", folder, "--out", "run")[2]
 
 
 def test_help_does_not_load_torch():

@@ -222,7 +222,7 @@ def test_bad_files(tmp_path):
         ((X, np.array([np.nan, "a", "b"] * 10)), {}, "missing"),
         ((X, [np.nan, 1, 2] * 10), {}, "missing"),
         ((np.where(Y[:, None] == 2, np.inf, ROWS), Y), {}, "first in sample 2"),
-        ({"images": X, "labels": Y}, {}, "found 'images', 'labels'"),
+        ({"images": X, "masks": X, "labels": Y}, {}, "found 'images', 'masks', 'labels'"),
         ({"train_x": X, "train_y": Y, "test_x": X}, {}, "test_y"),
         ({"train_x": X, "train_y": Y, "test_x": X, "test_y": Y + 1}, {}, "unknown class 3"),
         ({"train_x": X, "train_y": Y, "test_x": ROWS, "test_y": Y}, {}, "takes images"),

@@ -321,7 +321,11 @@ def test_deep_files_load_as_their_arrays_do(dtype, suffix, to, tmp_path):
     arrays = load_data((x[order], [k % 2 for k in order]), preprocessing=to)
     assert files.preprocessing == arrays.preprocessing and files.preprocessing.pixel_range == (x.min(), x.max())
     np.testing.assert_array_equal(files.train.x[:], arrays.train.x[:])
-    assert not holds_photos(tmp_path)
+
+
+@pytest.mark.parametrize(("dtype", "suffix"), [("u2", "png"), ("f4", "tif")])
+def test_large_deep_files_are_photos(dtype, suffix, tmp_path):
+    assert holds_photos(write(tmp_path, np.random.default_rng(0).normal(1100, 8, (4, 80, 80)).astype(dtype), suffix))
 
 
 def test_blank_pictures_are_refused_with_the_cause(tmp_path):

@@ -78,6 +78,12 @@ def test_doubtful_columns_are_named(tmp_path):
     assert list(read(tmp_path, "id,target\n1,1\n2,2\n3,1\n10,2\n").values()) == ["1", "2", "1", "2"]
 
 
+@pytest.mark.parametrize("text", ["1,2\n3,10\n2,1\n", "a,b,kind\n0.5,-1e-3,cat\n1.5,7.1,dog\n", "0.5 1.5\n2.5 3.5\n"])
+def test_a_table_of_numbers_is_told_where_to_go(text, tmp_path):
+    with pytest.raises(ValueError, match=r"lists pictures.*\.npz.*AnchorClassifier"):
+        read(pictures(tmp_path), text)
+
+
 def test_whole_numbers_with_a_point_and_an_empty_label_column(tmp_path):
     assert read(pictures(tmp_path), "id,label\n1.0,0\n2.0,1.0\n3.0,1\n") == {
         "001.jpg": "0",

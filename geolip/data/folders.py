@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NOTES', 'find_files', 'list_folder']
 
-# %% ../../nbs/internals/data/folders.ipynb #4395ad31
+# %% ../../nbs/internals/data/folders.ipynb #a93956da
 import json
 import os
 import re
@@ -15,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from .images import header
-from .labels import canonical
+from .labels import canonical, listing
 from ..messages import log
 
 # %% ../../nbs/internals/data/folders.ipynb #6cc4647c
@@ -61,7 +61,7 @@ def find_files(folder: str | os.PathLike[str], roots: Collection[Path] = ()) -> 
     (folders, files), roots = _entries(os.fspath(folder)), [*roots, Path(folder).resolve()]
     return files + [path for below in folders if not _leads_back(below, roots) for path in find_files(below, roots)]
 
-# %% ../../nbs/internals/data/folders.ipynb #22675094
+# %% ../../nbs/internals/data/folders.ipynb #3ba1169f
 _ROLES = {"train": "train|training", "val": "val|valid|validation", "test": "test|testing"}
 
 
@@ -136,7 +136,15 @@ def list_folder(folder: str | os.PathLike[str], classes: Collection[str] = ()) -
     "The class of each file in the training part of `folder`, and in its held-out part. `classes` are a run's."
     parts = _part_folders(os.fspath(folder), classes)
     roots = [Path(part).resolve() for part in parts if part]
-    if not any(found := [_classes(part, roots) if part else {} for part in parts]):
+    found = [_classes(part, roots) if part else {} for part in parts]
+    names = {name for labels in found for name in labels.values()}
+    tables = sorted(map(str, Path(folder).glob("[!.]*.[cCtT][sS][vV]")))
+    if not names or (tables and len(names) == 1 and not classes):
         way_out = "give the folder that holds cats/1.jpg and dogs/1.jpg, say, or a spreadsheet of labels"
-        raise ValueError(f"no class folders with images in {folder}; {way_out}")
+        if tables:
+            way_out = f"if the labels are in a spreadsheet, give that file: {listing(tables)}"
+        elif any(map(header, _entries(os.fspath(folder), warn=False)[1])):
+            way_out += f". If this folder is one class, give its parent, {os.path.normpath(Path(folder, '..'))!r}"
+        fault = f"a single class, {min(names)!r}," if names else "no class folders with images"
+        raise ValueError(f"{fault} in {folder}; {way_out}")
     return found

@@ -77,7 +77,7 @@ def name_parts(parts: Sequence[Part], classes: list[str] | None) -> list[Part]:
     labels = [p.labels if p.labels.dtype.kind == "U" else names[present.searchsorted(p.labels)] for p in parts]
     return [part._replace(labels=y, indexed=indexed) for part, y in zip(parts, labels, strict=True)]
 
-# %% ../../nbs/internals/data/labels.ipynb #2ae3bf7b
+# %% ../../nbs/internals/data/labels.ipynb #b794d3be
 def are_numbers(names: Sequence[str]) -> bool:
     "Whether `names` spell different whole numbers."
     return all(re.fullmatch(r"-?[0-9]+", name) for name in names) and len(set(map(int, names))) == len(names)
@@ -92,10 +92,10 @@ def class_list(part: Part) -> list[str]:
 
 
 def check_known(labels: Iterable[Any], known: Collection[Any], classes: Collection[str] | None = None) -> None:
-    "Raise `ValueError` unless each of the held-out `labels` is among those `known` from training."
+    "Raise `ValueError` unless each of the `labels` to score is among those `known` from training."
     if unknown := sorted(set(labels) - set(known)):
         raise ValueError(
-            f"unknown class {listing(unknown)} in the held-out data; "
+            f"unknown class {listing(unknown)} in the data to score; "
             f"the {len(known)} classes in training are {listing(classes or known)}"
         )
 

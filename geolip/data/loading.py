@@ -219,7 +219,7 @@ def load_data(
     to = to if preprocessing or (given and len(train) == len(part.x)) else with_statistics(to, train.x)
     return Data(train, val, classes, to, skipped, _fingerprint(parts, classes), numbered, values, record)
 
-# %% ../../nbs/internals/data/loading.ipynb #a9525efb
+# %% ../../nbs/internals/data/loading.ipynb #52910493
 def load_labelled(
     source: Any,  # As for `load_data`
     classes: Sequence[str],  # The run's classes
@@ -247,4 +247,6 @@ def load_labelled(
     if part == "all":
         split = split if train is None or held_out is None else _joined(load(train), split)
         return replace(split, groups=find_copies(split.x)[1])
+    if record and not own and train is not None and held_out is not None:
+        log.warning("the data has a training part, which is left out of the score")
     return split if record is None else record.to_score(split, own, held_out is not None)

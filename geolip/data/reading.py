@@ -44,10 +44,10 @@ def drop_colour(x: Any) -> Any:
         return store_array(part[..., :1] for part in chunks(x))
     return x
 
-# %% ../../nbs/internals/data/reading.ipynb #e3554550
+# %% ../../nbs/internals/data/reading.ipynb #ff3623e3
 def with_range(to: Preprocessing, parts: Iterable[np.ndarray]) -> Preprocessing:
     "`to` with the pixel range of the training images, which come as `parts` of any shape."
-    low, high, whites = math.inf, -math.inf, [1, 255]
+    low, high, whites = math.inf, -math.inf, [1, 255, 65535]
     for part in parts:
         low, high = min(low, float(part.min())), max(high, float(part.max()))
         some = part.flat[::17].astype(float) * 255
@@ -56,8 +56,8 @@ def with_range(to: Preprocessing, parts: Iterable[np.ndarray]) -> Preprocessing:
         return to
     if to.dtype != "uint8":
         return replace(to, pixel_range=(low, high))
-    if whites and high >= 1 / 256:
-        return replace(to, pixel_range=(0, 1) if whites[0] == 1 else None)
+    if whites and high >= whites[0] / 256:
+        return replace(to, pixel_range=None if whites[0] == 255 else (0, whites[0]))
     mean, std = low + np.array(to.mean) * (high - low), np.array(to.std) * (high - low)
     return replace(to, mean=tuple(mean), std=tuple(std), dtype="float32", pixel_range=(low, high))
 

@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['NAMED_DATA', 'open_arrays', 'pick_samples', 'array_parts', 'open_source', 'holds_photos', 'read_inputs']
 
-# %% ../../nbs/internals/data/sources.ipynb #5d2864c6
+# %% ../../nbs/internals/data/sources.ipynb #42781aa2
 import math
 import os
 import warnings
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib import resources
 from itertools import groupby, islice
 from pathlib import Path
@@ -33,30 +33,40 @@ from .store import as_array, as_samples, chunks
 from .tables import TABLES, read_table
 from ..messages import log
 
-# %% ../../nbs/internals/data/sources.ipynb #f8b9ca3c
+# %% ../../nbs/internals/data/sources.ipynb #ebfa328f
 _TRAIN_KEYS = ["x", "train_x", "x_train"]
 _HELD_OUT_KEYS = ["val_x", "x_val", "valid_x", "x_valid", "test_x", "x_test"]
 
 
-def _fault(archive: zipfile.ZipFile, keys: list[str]) -> str | None:
+def _roles(keys: Iterable[Any]) -> dict[str, Any]:
+    "Those of `keys` that hold samples, labels or classes, each under its standard name."
+    rest, known = {str(key).lower(): key for key in keys}, _TRAIN_KEYS + _HELD_OUT_KEYS
+    roles = {name: rest.pop(name) for name in list(rest) if name.replace("y", "x") in known or name == "classes"}
+    labels = rest.pop("labels", None)
+    if roles.keys().isdisjoint(known) and ("embeddings" in rest or len(rest) == 1):
+        roles["x"] = rest.get("embeddings", next(iter(rest.values())))
+    return {"y": labels} | roles if labels and "x" in roles else roles
+
+
+def _fault(archive: zipfile.ZipFile, keys: dict[str, str]) -> str | None:
     "What is wrong with the arrays `keys` of an archive, going by their headers."
     if others := [name for name in archive.namelist() if not name.endswith(".npy")]:
         if any(name.endswith("data.pkl") for name in others):
             return "it is a pickled PyTorch file, which is unsafe to load; save x and y with numpy.savez"
         return "it is a zip archive and not an .npz file; unpack it, and give the folder"
     shapes = {}
-    for key in keys:
+    for name, key in keys.items():
         with archive.open(f"{key}.npy") as file:
             read = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-            shapes[key.lower()], _, dtype = read(file)
+            shapes[name], _, dtype = read(file)
         if dtype.hasobject:
             return f"{key} holds pickled objects, which are unsafe to load; save it as numbers, or with .astype(str)"
-        if math.prod(shapes[key.lower()]) * dtype.itemsize > archive.getinfo(f"{key}.npy").file_size:
-            return f"{key} is cut short of its shape, {shapes[key.lower()]}"
+        if math.prod(shapes[name]) * dtype.itemsize > archive.getinfo(f"{key}.npy").file_size:
+            return f"{key} is cut short of its shape, {shapes[name]}"
     samples = {key: shape for key, shape in shapes.items() if key in _TRAIN_KEYS + _HELD_OUT_KEYS}
     for key, shape in samples.items():
         if shape and (labels := shapes.get(key.replace("x", "y"))) and labels[0] != shape[0]:
-            return f"{key} has {shape[0]} samples but {key.replace('x', 'y')} has {labels[0]} labels"
+            return f"{keys[key]} has {shape[0]} samples but {keys[key.replace('x', 'y')]} has {labels[0]} labels"
     if len({shape[1:] if len(shape) <= 2 else "images" for shape in samples.values()}) > 1:
         return f"its samples differ in shape: {samples}"
     return None
@@ -64,33 +74,34 @@ def _fault(archive: zipfile.ZipFile, keys: list[str]) -> str | None:
 
 def open_arrays(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
     "The arrays of an .npz file, or the one array of an .npy file under the key `x`."
-    known = _TRAIN_KEYS + _HELD_OUT_KEYS
     try:
         if not zipfile.is_zipfile(path):
             return {"x": npy.open_memmap(path, "r")}
         with np.load(path, allow_pickle=False) as file:
-            keys = [k for k in file if k.lower().replace("y", "x") in known or k.lower() == "classes"]
-            keys = keys if any(k.lower() in known for k in keys) else list(file)
+            if (keys := _roles(file)).keys().isdisjoint(_TRAIN_KEYS + _HELD_OUT_KEYS):
+                keys = {key: key for key in file}  # for the caller's error to list
             if not (fault := _fault(file.zip, keys)):
-                return {key: file[key] for key in keys}
+                return {key: file[key] for key in keys.values()}
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         why = ": it holds pickled objects, which are unsafe to load" if "object" in str(error) else ""
         raise ValueError(f"{path} is not a readable .npz or .npy file{why}") from error
     raise ValueError(f"{path}: {fault}")
 
 
-def pick_samples(arrays: Mapping[str, Any]) -> Any:
-    "The array to predict on: `x`, or else the held-out samples, the training samples, or the only array there is."
-    lower = {key.lower(): value for key, value in arrays.items()}
-    keys = [key for key in ("x", *_HELD_OUT_KEYS, *_TRAIN_KEYS) if key in lower]
-    if not keys and len(lower) != 1:
-        raise ValueError(f"expected an array called x; found {listing(arrays)}")
-    return lower[(keys or list(lower))[0]]
+def pick_samples(arrays: Mapping[str, Any]) -> tuple[Any, Any, Any, str]:
+    "`x`, or else the held-out or the training samples; their labels and classes, if there are any; and their key."
+    keys = _roles(arrays)
+    for name in ("x", *_HELD_OUT_KEYS, *_TRAIN_KEYS):
+        if name in keys:
+            x, y, classes = (arrays.get(keys.get(role, "")) for role in (name, name.replace("x", "y"), "classes"))
+            return x, y, classes, keys[name].lower()
+    raise ValueError(f"expected an array called embeddings or x; found {listing(arrays)}")
 
 
 def array_parts(arrays: Mapping[str, Any]) -> tuple[Part | None, Part | None]:
     "The training part and the held-out part among `arrays`, each where there is one."
-    lower = {str(key).lower(): value for key, value in arrays.items()}
+    roles = _roles(arrays)
+    lower = {name: arrays[key] for name, key in roles.items()}
     classes: Any = lower.get("classes")
     listed = np.ravel(classes).tolist()
 
@@ -102,18 +113,20 @@ def array_parts(arrays: Mapping[str, Any]) -> tuple[Part | None, Part | None]:
             raise ValueError(f"{x_key} and {y_key} must come together; found {listing(arrays)}")
         if found[1:]:
             log.warning("%s is used, and %s is not", x_key, found[1])
-        return labelled(as_samples(lower[x_key]), lower[y_key], x_key, listed)
+        return labelled(as_samples(lower[x_key]), lower[y_key], x_key, listed)._replace(key=str(roles[x_key]).lower())
 
     train, held_out = part(_TRAIN_KEYS), part(_HELD_OUT_KEYS)
     if not (train or held_out):
-        raise ValueError(f"expected x and y, or train_x, train_y, test_x and test_y; found {listing(arrays)}")
+        raise ValueError(
+            f"expected x and y, embeddings and labels, or train_x, train_y, test_x and test_y; found {listing(arrays)}"
+        )
     classes = None if classes is None else labelled(listed, classes, named=listed).labels.astype(str).tolist()
     if classes and len(set(classes)) < len(classes):
         raise ValueError(f"classes must all differ; {max(classes, key=classes.count)!r} is repeated")
     named = name_parts([part for part in (train, held_out) if part], classes)
     return train and named[0], held_out and named[-1]
 
-# %% ../../nbs/internals/data/sources.ipynb #adc3711f
+# %% ../../nbs/internals/data/sources.ipynb #4ce1fba9
 NAMED_DATA = {"fashion-mnist": "FashionMNIST", "cifar10": "CIFAR10", "cifar100": "CIFAR100"}
 _IDX_BYTES = {"train-images": 47_040_016, "train-labels": 60_008, "t10k-images": 7_840_016, "t10k-labels": 10_008}
 
@@ -191,7 +204,7 @@ def open_source(
 
 
 def holds_photos(source: Any, **where: Any) -> bool:
-    "Whether `source` is of 8-bit image files whose median shorter side is over 64 pixels, going by their headers."
+    "Whether `source` is of image files whose median shorter side is over 64 pixels, going by their headers."
     if isinstance(source, str | os.PathLike):
         if source in NAMED_DATA or not (Path(source).expanduser().is_dir() or str(source).lower().endswith(TABLES)):
             return False
@@ -202,10 +215,9 @@ def holds_photos(source: Any, **where: Any) -> bool:
         train, held_out = open_source(source, **where)
     finally:
         log.disabled = disabled
-    headers = np.array(some_headers((train or held_out).x))
-    return bool(np.median(headers[:, :2].min(1)) > 64 and headers[:, 2].mean() < 0.5)
+    return bool(np.median([min(found[:2]) for found in some_headers((train or held_out).x)]) > 64)
 
-# %% ../../nbs/internals/data/sources.ipynb #fcc9ac1e
+# %% ../../nbs/internals/data/sources.ipynb #ded02b47
 def _as_batch(array: Any, to: Preprocessing) -> np.ndarray:
     x, channels = as_array(array), to.shape[-1]
     if not to.is_image:
@@ -229,7 +241,7 @@ def _samples(items: list[Any], to: Preprocessing) -> Iterator[tuple[str, np.ndar
             continue
         for k, item in group:
             name = str(item) if isinstance(item, Path) else "array" if len(items) == 1 else f"array{k}"
-            array = pick_samples(open_arrays(item)) if isinstance(item, Path) else item
+            array = pick_samples(open_arrays(item))[0] if isinstance(item, Path) else item
             try:
                 convert = to.converter(x := _as_batch(array, to))
             except ValueError as error:

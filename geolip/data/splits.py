@@ -181,7 +181,7 @@ def find_copies(x: Any, y: Any = -1) -> tuple[Marks, np.ndarray]:
     radii = np.where(other < radii, 0, np.minimum(radii, other / _GAP)).astype(np.float32)
     return marks._replace(radii=radii[groups]), merged[groups]
 
-# %% ../../nbs/internals/data/splits.ipynb #e1f9b913
+# %% ../../nbs/internals/data/splits.ipynb #cdc238ee
 def digest(hashes: np.ndarray, y: np.ndarray) -> np.ndarray:
     "One hash of samples, in order, with their labels."
     return np.array(list(hashlib.sha256(np.stack([hashes, y]).astype("<i8").tobytes()).digest()), np.uint8)
@@ -234,7 +234,9 @@ class SampleRecord:
             if not len(self.rows):
                 raise ValueError("this run held no samples out, so there is nothing to score: give it other data")
             if same:
-                return replace(split.take(self.rows), copies=len(split) - len(self.rows) if given else 0)
+                if (count := len(split) - len(self.rows)) and not own:
+                    log.warning("left %d of %d samples out of the score, as the run trained on them", count, len(split))
+                return replace(split.take(self.rows), copies=count if given else 0)
             held = self.held.hashes[-len(self.rows) :]
             _check_present(held, marks.hashes, "held-out")
             log.warning("the data has changed since training; the samples that were held out then are scored")

@@ -77,7 +77,7 @@ def _finder(root: Path, nested: bool) -> Callable[[str], list[str]]:
 
     return find
 
-# %% ../../nbs/internals/data/tables.ipynb #a62c8008
+# %% ../../nbs/internals/data/tables.ipynb #94e77df6
 _NO_LABEL = r"|NA|NULL|null|\\N|(?i:-?nan|#?n/a|n\.a\.|[<(\[](na|null|blank|empty)[])>]|#\w[\w/]*[!?]|#nv|err:\d+)"
 _DOUBTFUL = {"NA": "[A-Z]{2}", "None": "[-0-9.]+", r"[-\u2013\u2014?.]+": r".*\w.*"}  # a mark, and the other labels
 
@@ -139,6 +139,7 @@ def read_table(
     base = Path(data_root).expanduser() if data_root else path.parent
     named = [folder for folder in sorted(base.iterdir()) if folder.is_dir() and _key(folder.name) == _key(path.stem)]
     finders = [*(_finder(folder, True) for folder in named), _finder(base, bool(data_root))]
+    rows: list[list[str]] = []
     try:
         if not (rows := _rows(path)) or len(rows[0]) < 2:
             raise ValueError("expected a column of file names and a column of labels")
@@ -146,7 +147,9 @@ def read_table(
         pairs = [(row[file], canonical(row[label])) for row in rows[start:] if row[file]]
         blank = _blanks({name for _, name in pairs}, classes)
     except (ValueError, csv.Error) as error:
-        raise ValueError(f"{path}: {error}") from None
+        numbers = [bool(re.fullmatch(r"[-+.]*[0-9][-+.,0-9eE ]*", cell)) for row in rows[1:100] for cell in row]
+        hint = ". A spreadsheet lists pictures and labels: rows of numbers go in an .npz file, or to AnchorClassifier"
+        raise ValueError(f"{path}: {error}{hint * (2 * sum(numbers) > len(numbers))}") from None
     if lost := [cell for cell, name in pairs if name in blank]:
         log.warning("left out %d row(s) of %s with no label: %s", len(lost), path, listing(sorted(blank)))
     pairs = [(cell, name) for cell, name in pairs if name not in blank]

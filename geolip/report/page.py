@@ -5,11 +5,10 @@
 # %% auto #0
 __all__ = ['check_destination', 'Report', 'inspect']
 
-# %% ../../nbs/internals/report/page.ipynb #6163ea7c
+# %% ../../nbs/internals/report/page.ipynb #ce1848db
 import html
 import json
 import os
-import zipfile
 from collections import defaultdict
 from dataclasses import dataclass, field
 from importlib import metadata, resources
@@ -129,25 +128,7 @@ def _finish(report: Report, figures: dict[str, Any], split: Split, entries: list
     }
     return report
 
-# %% ../../nbs/internals/report/page.ipynb #6334f72e
-def _read(path: Path) -> tuple[Any, Any, Any, str]:
-    "The rows, labels and class names in a file, and the name of the rows' array."
-    arrays = {key.lower(): value for key, value in open_arrays(path).items()}
-    classes, key = arrays.pop("classes", None), "embeddings"
-    if key not in arrays:
-        rest = {name: value for name, value in arrays.items() if name not in ("labels", "y")}
-        try:
-            chosen = pick_samples(rest)
-        except ValueError:
-            raise ValueError(f"{path} needs an array called embeddings or x; found {list(arrays)}") from None
-        key = next(name for name, value in rest.items() if value is chosen)
-    labels = next((arrays[k] for k in (key.replace("x", "y"), "labels", "y") if k != key and k in arrays), None)
-    if labels is None and key == "x" and zipfile.is_zipfile(path):  # beside an x, `open_arrays` reads only a y
-        with np.load(path, allow_pickle=False) as file:
-            labels = file.get("labels")
-    return arrays[key], labels, classes, key
-
-
+# %% ../../nbs/internals/report/page.ipynb #1d2ab8e0
 def _describe_rows(title: str, emb: Any, labels: Any, classes: Any, key: str) -> Report:
     emb = emb if isinstance(emb, Tensor) else np.asarray(emb)
     if emb.ndim > 2:
@@ -232,7 +213,7 @@ def _describe_run(title: str, run: Run, data: Any, where: dict[str, Any]) -> Rep
     short = short_names([*(everything.names or ()), *(split.names or ())])
     return _finish(report, _globe(emb, split, run.classes, short, anchors) | figures, everything, entries, short)
 
-# %% ../../nbs/internals/report/page.ipynb #2a9a9559
+# %% ../../nbs/internals/report/page.ipynb #0f90580e
 def _title(folder: Path) -> str:
     if not folder.is_absolute() and folder.name not in ("", ".."):
         return str(folder)
@@ -269,7 +250,7 @@ def inspect(
         raise ValueError("DATA and its options apply only to a run: labels go in the .npz file, or in labels=")
     name, key = "Embeddings", "x"
     if path:
-        source, its_labels, its_classes, key = _read(path)
+        source, its_labels, its_classes, key = pick_samples(open_arrays(path))
         name = path.name + (f", {key}" if "_" in key else "")
         if labels is None and its_labels is not None:
             labels, classes = its_labels, its_classes if classes is None else classes

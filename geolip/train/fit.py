@@ -80,7 +80,7 @@ def _deferred_interrupts() -> Iterator[threading.Event]:
             restore.callback(signal.signal, number, signal.signal(number, note))
         yield asked
 
-# %% ../../nbs/internals/train/fit.ipynb #c79bdcc6
+# %% ../../nbs/internals/train/fit.ipynb #020ec7aa
 def _start_from_frozen(model: Classifier, train: Split, settings: Settings, progress: bool) -> None:
     "Fit the neck to a pretrained backbone's features. Before fine-tuning, train the head on them too."
     warm = settings.fine_tune and settings.chosen_recipe().fine_tune_from is not None and settings.gate == "cold"
@@ -133,6 +133,10 @@ def _explained(folder: Path | None, compile: bool) -> Iterator[None]:
     "Give the failures that a user can mend as one line that says how."
     try:
         yield
+    except KeyboardInterrupt as stop:
+        if stop.args or not (folder and (folder / CONFIG).exists()):
+            raise
+        raise KeyboardInterrupt(f"stopped; the run is in {folder}: continue with --resume (resume=True)") from None
     except FloatingPointError as error:
         kept = f"{folder} keeps the last good state; in a new folder, " if folder else ""
         raise FloatingPointError(f"training diverged: {error}; {kept}try a lower lr") from None

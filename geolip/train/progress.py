@@ -19,7 +19,7 @@ from ..data.loading import Data
 from ..messages import say
 from .evaluation import too_small
 
-# %% ../../nbs/internals/train/progress.ipynb #b672de87
+# %% ../../nbs/internals/train/progress.ipynb #ac1316ac
 _DOMAINS = ("external", "geometric", "internal")
 
 
@@ -45,18 +45,18 @@ def epoch_line(
     formats = {
         "loss": "loss {loss:.3f}" + domains, "accuracy": "accuracy {accuracy:.1%}",
         "balanced_accuracy": "balanced {balanced_accuracy:.1%}", "knn_accuracy": "kNN {knn_accuracy:.1%}",
-        "cv": "CV {cv:.2f}", "anchors_in_use": "anchors {anchors_in_use}",
+        "cv": "volume variation {cv:.2f}", "anchors_in_use": "anchors in use {anchors_in_use}",
     }  # fmt: skip
     parts = [f"epoch {metrics['epoch']:>{len(str(epochs))}}/{epochs}" if epochs else "solved"]
     parts += [text.format(**metrics) for name, text in formats.items() if metrics.get(name) is not None]
     parts += [f"skipped steps {metrics.get('skipped')}"] * bool(metrics.get("skipped"))
     return "  ".join([*parts, f"{metrics['seconds']:.1f}s"])
 
-# %% ../../nbs/internals/train/progress.ipynb #cbb22741
+# %% ../../nbs/internals/train/progress.ipynb #d5a1739b
 _PANELS = {
     "loss": {"loss": "training", "val_loss": "held-out", **{name: name for name in _DOMAINS}},
     "accuracy": {"accuracy": "held-out", "knn_accuracy": "held-out, kNN", "train_accuracy": "training"},
-    "CV": {"cv": "CV"},
+    "volume variation (CV)": {"cv": "CV"},
     "count": {"anchors_in_use": "anchors in use", "effective_rank": "effective rank"},
 }
 
