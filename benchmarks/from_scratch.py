@@ -21,7 +21,7 @@ from typing import Any
 from record import record
 from trials import SEEDS
 
-CIFAR = "--size medium --recipe long --flip --epochs 32"
+CIFAR = "--size medium --recipe long --flip --epochs 21"
 
 
 def python(*words: Any) -> tuple[str, float]:

@@ -79,7 +79,7 @@ class _TrainedParts(BackboneAndHead):
             features = self.features(inputs)
         return self.head(self.neck(features.float()))
 
-# %% ../../nbs/internals/train/trainer.ipynb #5b5361ba
+# %% ../../nbs/internals/train/trainer.ipynb #22fe03e1
 class Trainer:
     "Trains a classifier one step at a time. It knows nothing of files."
 
@@ -118,10 +118,6 @@ class Trainer:
                 self.pushing["buffer"] = EmbeddingBuffer(recipe.push_buffer, config.dim).to(device)
         tethered = config.gate == "tether"
         self.gates = GateController(model.head, self.total_steps, self.optimizers["adam"]) if tethered else None
-
-        torch.empty(
-            2**25 - 2**16, dtype=torch.uint8
-        )  # once it has freed this, glibc keeps a step's memory for the next
 
         foreign = config.pretrained and not self.frozen  # somebody else's code runs in the step
         self.forward: Callable[..., Any] = self.parts
