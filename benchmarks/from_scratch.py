@@ -3,7 +3,7 @@
     python benchmarks/from_scratch.py sample             # `make train` against plain_cnn.py; 5 minutes
     python benchmarks/from_scratch.py cifar100 [FILE.npz]   # 20 minutes
 
-plain_cnn.py gets the fewest epochs that take as long as geolip does, and the best of three learning rates on validation
+plain_cnn.py gets enough epochs to take as long as geolip does, and the best of three learning rates on validation
 images.
 """
 
@@ -46,9 +46,10 @@ def plain(epochs: int, *options: Any) -> dict[str, Any]:
 
 def sample() -> dict[str, Any]:
     runs = [ours("--seed", seed) for seed in SEEDS]
-    one, three = (plain(epochs, 0.003, 0)["seconds"] for epochs in (1, 3))
-    epochs = 1 + math.ceil((fmean(run["seconds"] for run in runs) - one) / ((three - one) / 2))
-    validation = {lr: plain(epochs, lr, 0, "--validate")["accuracy"] for lr in (0.001, 0.003, 0.01)}
+    budget, epochs = fmean(run["seconds"] for run in runs), 8
+    while (seconds := plain(epochs, 0.003, 0)["seconds"]) < budget:
+        epochs = math.ceil(1.1 * epochs * budget / seconds)
+    validation = {lr: plain(epochs, lr, 0, "--validate")["accuracy"] for lr in (0.003, 0.01, 0.03)}
     lr = max(validation, key=validation.__getitem__)
     return {"geolip": runs, "script": [plain(epochs, lr, seed) for seed in SEEDS], "validation": validation}
 

@@ -2,7 +2,7 @@
 
     python benchmarks/whole_model.py
 
-`plain` is `GeoLIPImageEncoder` in PyTorch's default layout, with its own `make_optimizer` and an ordinary loop. The
+`plain` is `GeoLIPImageEncoder`, with its own `make_optimizer` and an ordinary loop. The
 other training arms are `Trainer.advance`, so they include the batch's augmentation. Compiling takes some minutes.
 """
 
