@@ -149,8 +149,9 @@ def test_explorers_redraw_without_errors_and_survive_a_reload(lab, version, scre
         page.wait_for_function(scrolled, arg=[globe.element_handle(), top])
         np.testing.assert_allclose(plot.evaluate(EYES), before, atol=1e-6)
         drag(page, middle(globe), 100, 0)
-        turned = f"([plot, y]) => Math.abs(({EYES})(plot)[0][1] - y) > 0.2"  # a mouse is left to plotly
-        page.wait_for_function(turned, arg=[plot.element_handle(), before[0][1]])
+        # A mouse is left to plotly, which decides how far the globe turns.
+        turned = f"([plot, eye]) => Math.hypot(...({EYES})(plot)[0].map((x, i) => x - eye[i])) > 0.2"
+        page.wait_for_function(turned, arg=[plot.element_handle(), before[0]])
     # JupyterLab opens a control channel before ipywidgets is imported, and the kernel complains of it by name or by its
     # id. Those ids have dashes; ours do not.
     theirs = r"No such comm(: \w{8}-| target registered: jupyter\.widget\.control)"
