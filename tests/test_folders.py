@@ -361,7 +361,7 @@ def test_runs_of_format_2_read_folders_as_their_release_did(name, fingerprint, h
     x = np.random.RandomState(0).randint(0, 256, (10, 30, 50, 3)).astype(np.uint8)
     write(tmp_path, x if name == "photos" else x[..., 0].astype(np.uint16) * 16)
     Image.fromarray(x[0]).save(tmp_path / "0" / "unread then.heic")
-    to = Preprocessing.from_stored({"shape": [16, 16, 3], "crop": 0.875, "white": 255, "limits": None, "spread": 0.0})
+    to = Preprocessing(shape=[16, 16, 3], crop=0.875, white=255, limits=None, spread=0.0)
     data = load_data(tmp_path, preprocessing=to, record=SampleRecord())
     assert (data.fingerprint[:16], [Path(path).stem for path in data.val.names]) == (fingerprint, held)
     assert data.record.state_dict()["hashes"][0] == first_hash

@@ -201,13 +201,13 @@ def test_normalize_survives_a_deviation_too_small_to_invert():
 def test_fields_of_format_version_1():
     saved = {"shape": [8, 8, 1], "mean": [0.5], "std": [0.2], "crop": 0.9, "interpolation": "bilinear"}
     saved |= {"dtype": "uint8", "white": 1, "limits": [0.0, 255.0], "spread": 200.0}
-    to = Preprocessing.from_stored(saved)
+    to = Preprocessing(**saved)
     assert to == Preprocessing((8, 8, 1), (0.5,), (0.2,), 0.9, "bilinear", pixel_range=(0, 1), legacy=True)
-    assert to == Preprocessing(**saved) == Preprocessing.from_stored(json.loads(json.dumps(asdict(to))))
-    assert Preprocessing.from_stored(saved | {"dtype": "float32", "limits": [-2, 3]}).pixel_range == (-2, 3)
+    assert to == Preprocessing(**json.loads(json.dumps(asdict(to))))
+    assert Preprocessing(**saved | {"dtype": "float32", "limits": [-2, 3]}).pixel_range == (-2, 3)
     every = np.arange(2**16, dtype=np.uint16).reshape(-1, 8, 8, 1)
     for white in 255, 65535:
-        to = Preprocessing.from_stored(saved | {"white": white, "crop": 1.0})
+        to = Preprocessing(**saved | {"white": white, "crop": 1.0})
         np.testing.assert_array_equal(to.conform(every), every >> 8)
 
 

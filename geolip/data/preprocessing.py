@@ -8,9 +8,9 @@ __all__ = ['Preprocessing', 'Normalize']
 # %% ../../nbs/internals/data/preprocessing.ipynb #33bc7d60
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import InitVar, dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,7 +22,7 @@ from .images import on_white, open_image, read_picture
 from .store import as_samples, check_finite, chunks
 from ..layer import Layer
 
-# %% ../../nbs/internals/data/preprocessing.ipynb #38c8fb24
+# %% ../../nbs/internals/data/preprocessing.ipynb #490d9e1d
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 _FILTERS = {method.name.lower(): method for method in Image.Resampling}
 _RANGES = {1: (0, 1), 255: (0, 255), 65535: (127.5, 65407.5)}  # for each white; the last rounds to the high byte
@@ -65,11 +65,6 @@ class Preprocessing:
         check_range("crop", 1 if self.crop is None else self.crop, 0, 1, "(]")
         check_choice("interpolation", self.interpolation, _FILTERS)
         check_choice("dtype", self.dtype, ["uint8", "float32"] if self.is_image else ["float32", "float64"])
-
-    @classmethod
-    def from_stored(cls, stored: Mapping[str, Any]) -> Self:
-        "The record in a run's `config.json`, of any format."
-        return cls(**stored)
 
     @property
     def is_image(self) -> bool:

@@ -144,7 +144,7 @@ def load_state(path: str | Path) -> dict[str, Any]:
             nest[key] = file.get_tensor(name).clone()
     return state
 
-# %% ../../nbs/internals/train/formats.ipynb #c2e14af3
+# %% ../../nbs/internals/train/formats.ipynb #9a168077
 _EARLIER_RECIPE = {
     "quick_encoder": False, "muon_lr": None, "linear_lr": 1.0, "shortcut_lr": None, "cpu_bf16": False,
     "fine_tune_from": None, "photo_augment": False, "decay_steps": 0, "shrink_until": 0.0, "schedule": "cosine",
@@ -166,7 +166,7 @@ def read_config(folder: Path) -> dict[str, Any]:
         training = config["training"] = with_paths(config["training"], from_stored, folder)
         if version < 3:
             config["model"]["calibrated"] = False
-            config["preprocessing"] = asdict(Preprocessing.from_stored(config["preprocessing"]))
+            config["preprocessing"] = asdict(Preprocessing(**config["preprocessing"]))
         for owner in (training, training.get("settings", {})):
             if isinstance(owner.get("recipe"), dict):
                 owner["recipe"] = _EARLIER_RECIPE | owner["recipe"]
