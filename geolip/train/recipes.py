@@ -16,7 +16,7 @@ from ..checks import check_choice, check_count, check_range
 from ..core import InternalConstellationCore, core_sizes
 from ..objective import LOSS_OPTIONS, TUNED_LOSS, three_domain_loss
 
-# %% ../../nbs/internals/train/recipes.ipynb #43f3d376
+# %% ../../nbs/internals/train/recipes.ipynb #623b4f8c
 _PUBLISHED_LOSS = {name: signature(three_domain_loss).parameters[name].default for name in LOSS_OPTIONS}
 _CORE_OPTIONS = [p for p in signature(InternalConstellationCore).parameters if p not in ("num_classes", "dim", "gate")]
 _COMMON = {"fine_tune_lr": 0.1, "weight_decay": 0.05, "warmup": 0.05, "clip": 1.0, "push": "momentum", "push_every": 50}
@@ -52,7 +52,7 @@ class Recipe:
     weight_decay: float = _BASE  # 0.05
     warmup: float = _BASE  # Share of the run over which the learning rate rises: 0.05
     clip: float = _BASE  # Largest gradient norm: 1
-    shift: float = _BASE  # Largest random shift, over the shorter side. Tuned: 0.04; long: 0.1; published: 0.125
+    shift: float = _BASE  # Largest shift, as a share of the shorter side. Tuned: 0.04; long: 0.1; published: 0.125
     feature_drop: float = _BASE  # Dropout on embeddings and pretrained features. Tuned: 0.5; published: 0.1
     push: str | None = _BASE  # `AnchorPush` strategy, or `None` for no push: `momentum`
     push_every: int = _BASE  # Steps between pushes: 50
@@ -66,7 +66,7 @@ class Recipe:
     cpu_bf16: bool = _BASE  # Train our own and named backbones in bfloat16 on a CPU that has it. Tuned only
     fine_tune_from: float | None = _BASE  # Share of a pretrained backbone kept frozen. Tuned: 0.25; `None`: plain AdamW
     photo_augment: bool = _BASE  # Fine-tune on random crops, turns and light, if images are over 64 pixels. Tuned only
-    base: str = "tuned"  # `tuned`, `long` or `published`. `long` is `tuned`, but for what is said of it here
+    base: str = "tuned"  # `tuned`, `long` or `published`. Where no value is given for `long`, it is as in `tuned`
     decay_steps: int = _BASE  # In shorter epochs Muon's weight decay grows in proportion, up to sixfold. Tuned: 240
     shrink_until: float = _BASE  # Share of the run in which our own backbones see images at 3/4 size: 0; long: 0.75
     schedule: str = _BASE  # How the learning rate falls to 0: `cosine`; long: `linear`
